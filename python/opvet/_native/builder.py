@@ -1,0 +1,152 @@
+"""Builds a shared library into the user's cache.
+
+    CACHE/ABI_TAG/NAME-DIGEST.so   finished libraries; each appears whole and never changes
+    CACHE/ABI_TAG/NAME.build/      the latest sources and their objects, for ninja to reuse
+    CACHE/ABI_TAG/NAME.lock        locked by whoever uses NAME.build
+
+torch.utils.cpp_extension.load does not serve: its lock file outlives a killed build, and it relinks
+a library that other processes have loaded.
+"""
+
+import contextlib
+import fcntl
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from opvet._model.errors import OpvetError
+from opvet._native import toolchain
+from opvet._native.sources import Sources
+
+_OUTPUT = "library.so"
+
+# The compiler's errors by library, so that each test of a suite does not repeat a failed build.
+_failures: dict[Path, str] = {}
+
+
+def build(sources: Sources) -> Path:
+    """Returns the library for `sources` and the running torch, and builds it unless cached."""
+    nvcc = None
+    note = ""
+    if torch.version.cuda and sources.with_suffix(".cu"):
+        # A library built ahead of time serves a machine that has no toolkit.
+        if (library := _library_path(sources, cuda=True)).exists():
+            return library
+        found = toolchain.find_nvcc()
+        if isinstance(found, str):
+            note = f", without its CUDA kernels: {found}"
+        else:
+            nvcc = found
+
+    library = _library_path(sources, cuda=nvcc is not None)
+    if library.exists():
+        return library
+    if library in _failures:
+        raise OpvetError(_failures[library])
+
+    commands = toolchain.commands(python=sources.python, nvcc=nvcc)
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(library.with_name(f"{sources.name}.lock")) as lock:
+            if not library.exists():
+                _say(f"building {sources.name} for torch {torch.__version__}{note}")
+                _compile(sources, commands, library, lock)
+    except OSError as error:
+        raise OpvetError(
+            f"cannot build {sources.name} in {library.parent}: {error}. "
+            "OPVET_CACHE_DIR names another folder for it."
+        ) from error
+    return library
+
+
+def _library_path(sources: Sources, *, cuda: bool) -> Path:
+    cache = os.environ.get("OPVET_CACHE_DIR") or Path(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "opvet"
+    )
+    folder = Path(cache).expanduser().absolute() / toolchain.abi_tag(cuda=cuda)
+    return folder / f"{sources.name}-{sources.digest()}.so"
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    """Yields the descriptor of a lock that the kernel drops when its holders are gone."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _say(f"waiting for another process to build {path.stem}")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield file.fileno()
+        finally:
+            # Closing is not enough if a compiler's daemon has inherited the descriptor.
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _compile(sources: Sources, commands: toolchain.Commands, library: Path, lock: int) -> None:
+    started = time.monotonic()
+    folder = library.with_name(f"{sources.name}.build")
+    sources.write_to(folder)
+    (folder / "build.ninja").write_text(_ninja_file(sources, commands), encoding="utf-8")
+    jobs = os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0))
+    # The compilers inherit the lock: if this process is killed, the next build waits for them
+    # rather than writing the same objects.
+    with subprocess.Popen(
+        [toolchain.find_ninja(), f"-j{jobs}"],
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        pass_fds=[lock],
+    ) as ninja:
+        try:
+            output, _ = ninja.communicate()
+        finally:
+            ninja.terminate()  # On an interrupt, this has ninja stop its compilers.
+            ninja.wait()
+    if ninja.returncode != 0:
+        _failures[library] = f"building {sources.name} in {folder} failed:\n{output.rstrip()}"
+        raise OpvetError(_failures[library])
+    (folder / _OUTPUT).replace(library)
+    _say(f"built {sources.name} in {time.monotonic() - started:.0f} s; later runs reuse it")
+
+
+def _ninja_file(sources: Sources, commands: toolchain.Commands) -> str:
+    def shell(words: list[str]) -> str:
+        return shlex.join(words).replace("$", "$$")
+
+    def escaped(path: str) -> str:
+        return path.replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+    lines = []
+    objects = []
+    for suffix, command in (("cc", commands.cxx), ("cu", commands.cuda)):
+        if not command:
+            continue
+        lines += [
+            f"rule {suffix}",
+            f"  command = {shell(command)} -MMD -MF $out.d -c $in -o $out",
+            "  description = compiling $in",
+            "  depfile = $out.d",
+        ]
+        for path in map(escaped, sources.with_suffix(f".{suffix}")):
+            lines.append(f"build {path}.o: {suffix} {path}")
+            objects.append(f"{path}.o")
+    lines += [
+        "rule link",
+        f"  command = {shell(commands.link)} $in {shell(commands.libraries)} -o $out",
+        "  description = linking",
+        f"build {_OUTPUT}: link {' '.join(objects)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _say(message: str) -> None:
+    print(f"opvet: {message}", file=sys.stderr, flush=True)

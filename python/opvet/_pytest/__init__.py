@@ -1,0 +1,1 @@
+"""opvet's pytest plugin."""
