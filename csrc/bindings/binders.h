@@ -1,0 +1,12 @@
+// The functions that fill the extension module, one for each file of this folder.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace opvet {
+
+void BindKernels(pybind11::module_& m);
+void BindContract(pybind11::module_& m);
+void BindObserver(pybind11::module_& m);
+
+}  // namespace opvet

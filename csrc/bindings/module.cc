@@ -1,0 +1,8 @@
+#include "csrc/bindings/binders.h"
+
+PYBIND11_MODULE(_opvet_C, m) {
+  m.doc() = "opvet's native core. Private: it changes with the Python package around it.";
+  opvet::BindKernels(m);
+  opvet::BindContract(m);
+  opvet::BindObserver(m);
+}

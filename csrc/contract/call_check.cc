@@ -1,0 +1,145 @@
+#include "csrc/contract/call_check.h"
+
+#include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+#include <optional>
+
+namespace opvet {
+namespace {
+
+// Device fingerprints allocate and compare through ATen. No observer, dispatch mode, tracer or
+// torch.func transform is meant to see those calls.
+class Unobserved {
+ public:
+  Unobserved() : keys_(c10::default_included_set, c10::default_excluded_set) {}
+
+ private:
+  at::DisableRecordFunctionGuard observers_;
+  c10::impl::ForceDispatchKeyGuard keys_;
+};
+
+Fingerprint FingerprintOf(const at::Tensor& piece) {
+  if (piece.is_cpu()) return Fingerprint::Of(piece);
+  const Unobserved quiet;
+  return Fingerprint::Of(piece);
+}
+
+bool Unchanged(const at::Tensor& piece, const Fingerprint& before) {
+  if (piece.is_cpu()) return Fingerprint::Of(piece) == before;
+  const Unobserved quiet;
+  return Fingerprint::Of(piece) == before;
+}
+
+const Annotation& At(const std::vector<Annotation>& annotations, const Operand& operand) {
+  TORCH_CHECK_INDEX(static_cast<size_t>(operand.place.position) < annotations.size(),
+                    "the contract names ", annotations.size(), " values, the call has more");
+  return annotations[operand.place.position];
+}
+
+}  // namespace
+
+bool Effects::Violates() const {
+  return std::ranges::any_of(writes, &Write::violates) ||
+         std::ranges::any_of(aliases, &Alias::violates);
+}
+
+CallCheck::CallCheck(Operands arguments, const Contract* skip_writable_of)
+    : arguments_(std::move(arguments)) {
+  for (const Operand& argument : arguments_) {
+    const Pieces pieces = PiecesOf(argument.tensor);
+    State& state = before_.emplace_back();
+    state.footprint = Footprint(pieces);
+    const bool skip = skip_writable_of && At(skip_writable_of->arguments, argument).writable;
+    if (skip || !state.footprint.InsideStorage()) continue;
+    for (const at::Tensor& piece : pieces) state.fingerprints.push_back(FingerprintOf(piece));
+  }
+}
+
+Effects CallCheck::Finish(const Contract& contract, const Operands& results) const {
+  Footprints after;
+  c10::SmallVector<Change, 4> changes;
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    const Pieces pieces = PiecesOf(arguments_[i].tensor);
+    changes.push_back(ChangeOf(i, pieces, after.emplace_back(pieces)));
+  }
+
+  Effects effects;
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    const Place place = arguments_[i].place;
+    if (At(contract.arguments, arguments_[i]).writable) {
+      effects.writes.push_back({place, changes[i], /*declared=*/true, after[i]});
+    } else if (changes[i] == Change::kNone) {
+      continue;
+    } else if (changes[i] == Change::kUnmeasured || OverlapsWritable(i, contract, after)) {
+      effects.unchecked.push_back(place);
+    } else {
+      effects.writes.push_back({place, changes[i], /*declared=*/false, before_[i].footprint});
+    }
+  }
+  FindAliases(contract, after, results, effects);
+  return effects;
+}
+
+Change CallCheck::ChangeOf(size_t index, const Pieces& pieces, const Footprint& after) const {
+  const State& before = before_[index];
+  if (!before.footprint.known() || !after.known()) return Change::kUnmeasured;
+  if (!before.footprint.SameView(after)) return Change::kMetadata;
+  if (before.fingerprints.empty()) return Change::kUnmeasured;
+  if (!after.InsideStorage()) return Change::kMetadata;  // The call freed or shrank the storage.
+  const bool same = std::ranges::equal(pieces, before.fingerprints, Unchanged);
+  return same ? Change::kNone : Change::kValues;
+}
+
+// In x.add_(x) the second argument changes too, and that is the caller's doing.
+bool CallCheck::OverlapsWritable(size_t index, const Contract& contract,
+                                 const Footprints& after) const {
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    if (At(contract.arguments, arguments_[i]).writable &&
+        (arguments_[i].tensor.is_same(arguments_[index].tensor) ||
+         before_[i].footprint.MayShareElements(before_[index].footprint) ||
+         after[i].MayShareElements(after[index]))) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void CallCheck::FindAliases(const Contract& contract, const Footprints& after,
+                            const Operands& results, Effects& effects) const {
+  Footprints footprints;
+  for (size_t r = 0; r < results.size(); ++r) {
+    const Operand& result = results[r];
+    const Footprint& footprint = footprints.emplace_back(result.tensor);
+    const Annotation& annotation = At(contract.results, result);
+    const auto add = [&](const Operand& source, bool source_is_result, bool declared) {
+      effects.aliases.push_back({result.place, source.place, source_is_result,
+                                 declared || contract.any_alias,
+                                 SharesVersionCounter(result.tensor, source.tensor), footprint});
+    };
+
+    c10::SmallVector<size_t, 2> sources;
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      if (footprint.SharesStorage(after[i])) sources.push_back(i);
+    }
+    // A result that may alias an argument also aliases whatever shares that argument's storage.
+    const bool borrowed = std::ranges::any_of(sources, [&](size_t i) {
+      return annotation.MayAlias(At(contract.arguments, arguments_[i]));
+    });
+    for (const size_t i : sources) add(arguments_[i], /*source_is_result=*/false, borrowed);
+
+    // Views of one argument were judged against it above, and unbind has thousands of them.
+    if (!sources.empty()) continue;
+    std::optional<size_t> sibling;
+    bool declared = false;
+    for (size_t s = 0; s < r && !declared; ++s) {
+      if (!footprint.SharesStorage(footprints[s])) continue;
+      declared = annotation.MayAlias(At(contract.results, results[s]));
+      if (declared || !sibling) sibling = s;
+    }
+    if (sibling) add(results[*sibling], /*source_is_result=*/true, declared);
+  }
+}
+
+}  // namespace opvet

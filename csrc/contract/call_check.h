@@ -1,0 +1,81 @@
+// The mutation and alias rules. Everything in opvet that judges a call comes through here.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <vector>
+
+#include "csrc/contract/contract.h"
+#include "csrc/contract/footprint.h"
+#include "csrc/contract/operands.h"
+#include "csrc/kernels/fingerprint.h"
+
+namespace opvet {
+
+enum class Change {
+  kNone,
+  kValues,      // Some element has other bytes.
+  kMetadata,    // Sizes, strides, offset, dtype or storage; the values were not compared then.
+  kUnmeasured,  // There was no memory to read, or the caller did not ask.
+};
+
+// An argument that was written, or that the contract lets the call write.
+struct Write {
+  Place argument;
+  Change change;
+  bool declared;
+  Footprint footprint;
+
+  bool violates() const { return !declared; }
+};
+
+// A result that shares memory with an argument or with an earlier result.
+struct Alias {
+  Place result;
+  Place source;
+  bool source_is_result;
+  bool declared;
+  bool tracked;  // Autograd knows of it: the two share a version counter.
+  Footprint footprint;
+
+  bool violates() const { return !declared; }
+};
+
+struct Effects {
+  std::vector<Write> writes;
+  std::vector<Alias> aliases;
+  // Arguments whose values could not be vouched for: they have no memory, or may overlap an
+  // argument that the call is allowed to write.
+  std::vector<Place> unchecked;
+
+  bool Violates() const;
+};
+
+// Construct one before a call, and call Finish after it.
+class CallCheck {
+ public:
+  // With `skip_writable_of`, the arguments that this contract lets the call write are not read,
+  // since they cannot break it. They come out as Change::kUnmeasured.
+  explicit CallCheck(Operands arguments, const Contract* skip_writable_of = nullptr);
+
+  Effects Finish(const Contract& contract, const Operands& results) const;
+
+  const Operands& arguments() const { return arguments_; }
+
+ private:
+  struct State {
+    Footprint footprint;
+    c10::SmallVector<Fingerprint, 1> fingerprints;  // One for each piece; none if unmeasured.
+  };
+  using Footprints = c10::SmallVector<Footprint, 4>;
+
+  Change ChangeOf(size_t index, const Pieces& pieces, const Footprint& after) const;
+  bool OverlapsWritable(size_t index, const Contract& contract, const Footprints& after) const;
+  void FindAliases(const Contract& contract, const Footprints& after, const Operands& results,
+                   Effects& effects) const;
+
+  Operands arguments_;
+  c10::SmallVector<State, 4> before_;
+};
+
+}  // namespace opvet
