@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import hypothesis
+
+# The same examples in every run, nothing stored, and no failure because the machine is busy.
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+# Programs that tests start import this tree, as the tests themselves do.
+_ROOT = Path(__file__).absolute().parents[1]
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(_ROOT / "python"), str(_ROOT), os.environ.get("PYTHONPATH")])
+)

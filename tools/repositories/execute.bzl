@@ -1,0 +1,15 @@
+"""Running programs from repository rules."""
+
+# A CUDA build of torch is several gigabytes to download.
+_TIMEOUT_SECONDS = 3600
+
+def execute(ctx, purpose, command):
+    """Returns the output of `command`, or fails with "could not PURPOSE" and its errors."""
+    ctx.report_progress(purpose)
+    result = ctx.execute(command, timeout = _TIMEOUT_SECONDS)
+    if result.return_code != 0:
+        fail("could not {}:\n{}{}".format(purpose, result.stdout, result.stderr))
+    return result.stdout
+
+def host_python(ctx):
+    return ctx.which("python3") or fail("python3 is not on PATH")
