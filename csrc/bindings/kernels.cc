@@ -1,0 +1,52 @@
+#include "csrc/bindings/bindings.h"
+#include "csrc/contract/footprint.h"
+#include "csrc/contract/region.h"
+#include "csrc/kernels/fingerprint.h"
+#include "csrc/kernels/first_difference.h"
+#include "csrc/kernels/row_kernels.h"
+
+namespace py = pybind11;
+
+namespace opvet {
+namespace {
+
+// The kernels trust their callers on this, and Python may pass anything.
+void CheckReadable(const at::Tensor& t) {
+  const Pieces pieces = PiecesOf(t);
+  TORCH_CHECK_VALUE(pieces.size() == 1 && pieces[0].is_same(t) && t.layout() == at::kStrided,
+                    "cannot read the bytes of a tensor that has no strided memory of its own");
+  TORCH_CHECK_VALUE(Region(t).InsideStorage(),
+                    "cannot read the bytes of a tensor that reaches past the end of its storage");
+}
+
+Fingerprint FingerprintOf(const at::Tensor& t, bool aten) {
+  CheckReadable(t);
+  return aten ? Fingerprint::ThroughAten(t) : Fingerprint::Of(t);
+}
+
+std::optional<int64_t> FirstDifferenceOf(const at::Tensor& a, const at::Tensor& b, bool aten) {
+  CheckReadable(a);
+  CheckReadable(b);
+  return aten ? FirstDifferenceThroughAten(a, b) : FirstDifference(a, b);
+}
+
+}  // namespace
+
+void BindKernels(py::module_& m) {
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+  py::class_<Fingerprint>(m, "Fingerprint")
+      .def_property_readonly("on_host", &Fingerprint::on_host)
+      .def("sums", &Fingerprint::sums, WithoutGil())
+      .def("__eq__", &Fingerprint::operator==, py::is_operator(), WithoutGil())
+      .def("flag_if_different", &Fingerprint::FlagIfDifferent, py::arg("other"), py::arg("flag"));
+
+  // `aten` takes the path of devices that have no kernel here, on any device.
+  m.def("fingerprint", &FingerprintOf, py::arg("tensor"), py::kw_only(), py::arg("aten") = false,
+        WithoutGil());
+  m.def("first_difference", &FirstDifferenceOf, py::arg("a"), py::arg("b"), py::kw_only(),
+        py::arg("aten") = false, WithoutGil());
+  m.def("instruction_set", [] { return kernels::RowKernels().front().name; });
+}
+
+}  // namespace opvet
