@@ -21,6 +21,7 @@ void BindContract(py::module_& m) {
       .def(py::init<const at::Tensor&>())
       .def_property_readonly("known", &Footprint::known)
       .def("shares_storage", &Footprint::SharesStorage)
+      .def("same_view", &Footprint::SameView)
       .def("may_share_elements", &Footprint::MayShareElements);
 
   py::class_<Place>(m, "Place")

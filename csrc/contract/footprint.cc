@@ -6,8 +6,6 @@
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
-#include <ATen/functorch/BatchedTensorImpl.h>
-#include <ATen/functorch/TensorWrapper.h>
 
 #include <algorithm>
 
@@ -19,7 +17,8 @@ using c10::DispatchKey;
 bool HasMemory(const c10::TensorImpl& impl) {
   const c10::DispatchKeySet keys = impl.key_set();
   if (keys.has(DispatchKey::ZeroTensor) || keys.has(DispatchKey::Functionalize) ||
-      keys.has(DispatchKey::Batched) || impl.has_symbolic_sizes_strides() ||
+      keys.has(DispatchKey::Batched) || keys.has(DispatchKey::FuncTorchBatched) ||
+      keys.has(DispatchKey::FuncTorchGradWrapper) || impl.has_symbolic_sizes_strides() ||
       !impl.unsafe_storage()) {
     return false;
   }
@@ -34,12 +33,7 @@ void AppendPieces(const at::Tensor& tensor, Pieces& pieces) {
   const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
   const c10::DispatchKeySet keys = impl->key_set();
   // Python subclasses can claim any layout, so only the C++ type says what an impl holds.
-  if (keys.has(DispatchKey::FuncTorchGradWrapper)) {
-    AppendPieces(at::functorch::maybeGetTensorWrapper(tensor)->value(), pieces);
-  } else if (keys.has(DispatchKey::FuncTorchBatched) ||
-             keys.has(DispatchKey::BatchedNestedTensor)) {
-    AppendPieces(at::functorch::unsafeGetBatchedImpl(tensor)->value(), pieces);
-  } else if (keys.has(DispatchKey::Sparse)) {
+  if (keys.has(DispatchKey::Sparse)) {
     if (const auto* sparse = dynamic_cast<const at::SparseTensorImpl*>(impl)) {
       AppendPieces(sparse->indices(), pieces);
       AppendPieces(sparse->values(), pieces);

@@ -1,4 +1,4 @@
-// The memory behind a tensor of any kind: strided, sparse, nested or wrapped by torch.func.
+// The memory behind a tensor of any kind: strided, sparse or nested.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,8 +9,8 @@
 namespace opvet {
 
 // The strided tensors that hold `tensor`'s data: itself, or the indices and values of a sparse one.
-// Empty when there is no memory to look at: meta, fake and zero tensors, functionalisation
-// wrappers, Python wrapper subclasses and opaque layouts such as oneDNN's.
+// Empty when there is no memory to look at: meta, fake and zero tensors, the wrappers of
+// torch.func, Python wrapper subclasses and opaque layouts such as oneDNN's.
 using Pieces = c10::SmallVector<at::Tensor, 1>;
 Pieces PiecesOf(const at::Tensor& tensor);
 

@@ -1,6 +1,7 @@
 #include "csrc/watch/observer.h"
 
 #include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
 #include <exception>
@@ -108,6 +109,10 @@ class CallInFlight final : public at::ObserverContext {
 std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& record) {
   const std::shared_ptr<const OperatorInfo>& op = OperatorInfoOf(record);
   if (!op || (op->builtin && (op->composite || depth > 0))) return nullptr;
+  // Each torch.func transform unwraps the tensors and calls again. Only the last call has memory.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
+    return nullptr;
+  }
   auto subscribers = Registry::Get().Current();
   if (op->builtin && !AnyWants(*subscribers, &ObserverOptions::builtin_operators)) return nullptr;
   auto call = std::make_unique<CallInFlight>(op, std::move(subscribers));
