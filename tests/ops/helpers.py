@@ -1,0 +1,61 @@
+"""What the tests of every worked operator need."""
+
+import torch
+
+
+def _inside_nans(tensor, shape):
+    return tensor.new_full(shape, torch.nan)
+
+
+def _padded(tensor):
+    *leading, width = tensor.shape
+    return _inside_nans(tensor, (*leading, width + 3))[..., :width]
+
+
+def _reversed_dimensions(tensor):
+    return _inside_nans(tensor, tensor.shape[::-1]).permute(*reversed(range(tensor.dim())))
+
+
+# Each gives an unfilled view of the tensor's shape. A kernel that strays from it reads NaN.
+LAYOUTS = {
+    "transposed": _reversed_dimensions,
+    "padded": _padded,
+    "stepped": lambda tensor: _inside_nans(tensor, (*tensor.shape, 2))[..., 0],
+    "offset": lambda tensor: _inside_nans(tensor, (tensor.numel() + 2,))[1:-1].view(tensor.shape),
+}
+
+
+def with_layout(tensor, layout):
+    view = LAYOUTS[layout](tensor.detach())
+    return view.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def randn(shape, dtype, device):
+    """Drawn on the CPU, so that a seed gives the same values on every device."""
+    return torch.randn(shape).to(device, dtype)
+
+
+def in_float64(tensors):
+    return [
+        t.detach().to(torch.float64, copy=True).requires_grad_(t.requires_grad) for t in tensors
+    ]
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_near(actual, exact):
+    """Allows float32 arithmetic, and one rounding to the dtype of each tensor in `actual`."""
+    # 64 epsilons cover the sums of up to a few hundred terms in these tests, whose errors grow as
+    # the square root of their length. The terms are of order 1 even where their sum is not.
+    arithmetic = 64 * torch.finfo(torch.float32).eps
+    for index, (result, truth) in enumerate(zip(actual, exact, strict=True)):
+        magnitude = max(1.0, truth.abs().max().item()) if truth.numel() else 0.0
+        torch.testing.assert_close(
+            result.double(),
+            truth,
+            rtol=torch.finfo(result.dtype).eps / 2,
+            atol=arithmetic * magnitude,
+            msg=lambda message, index=index: f"tensor {index}: {message}",
+        )
