@@ -25,20 +25,26 @@ def local_archs() -> list[str]:
     return ["cpu", _arch_of(torch.cuda.current_device())] if torch.cuda.is_available() else ["cpu"]
 
 
-def device_for(arch: str) -> torch.device:
-    """Returns a device of exactly this architecture, the current one if it fits."""
+def select_gpu(arch: str) -> None:
+    """Makes a GPU of exactly this architecture the current one, unless the current one is."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise OpvetError(f"these tests are for {arch}, but torch {torch.__version__} sees no GPU")
+    indices = [torch.cuda.current_device(), *range(torch.cuda.device_count())]
+    archs = [_arch_of(index) for index in indices]
+    if arch not in archs:
+        present = ", ".join(sorted(set(archs)))
+        raise OpvetError(f"these tests are for {arch}, but this machine has {present}")
+    torch.cuda.set_device(indices[archs.index(arch)])
+
+
+def current(arch: str) -> torch.device:
     import torch
 
     if arch == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise OpvetError(f"these tests are for {arch}, but torch {torch.__version__} sees no GPU")
-    indices = [torch.cuda.current_device(), *range(torch.cuda.device_count())]
-    for index in indices:
-        if _arch_of(index) == arch:
-            return torch.device("cuda", index)
-    present = ", ".join(sorted({_arch_of(index) for index in indices}))
-    raise OpvetError(f"these tests are for {arch}, but this machine has {present}")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def _arch_of(index: int) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from opvet._model.errors import OpvetError
 from opvet._pytest import devices
 
 if TYPE_CHECKING:
@@ -22,16 +23,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def pytest_sessionstart(session: pytest.Session) -> None:
+    # Not in the fixture: a test that does not use it must not pass on the wrong GPU either.
+    arch = session.config.getoption("opvet_arch")
+    if arch not in (None, "cpu"):
+        try:
+            devices.select_gpu(arch)
+        except OpvetError as error:
+            pytest.exit(str(error), returncode=pytest.ExitCode.TESTS_FAILED)
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "opvet_device" in metafunc.fixturenames:
-        arch = metafunc.config.getoption("opvet_arch")
-        archs = [arch] if arch else devices.local_archs()
-        metafunc.parametrize("opvet_device", archs, indirect=True)
+        metafunc.parametrize("opvet_device", _archs(metafunc.config), indirect=True)
 
 
 @pytest.fixture(scope="session")
 def opvet_device(request: pytest.FixtureRequest) -> torch.device:
     """The device to put a test's tensors on. See --opvet-arch."""
-    # unittest classes are not parametrised, and get the last of the default devices.
-    arch = getattr(request, "param", None) or request.config.getoption("opvet_arch")
-    return devices.device_for(arch or devices.local_archs()[-1])
+    # pytest does not parametrise unittest classes: they run once, on the GPU if there is one.
+    return devices.current(getattr(request, "param", None) or _archs(request.config)[-1])
+
+
+def _archs(config: pytest.Config) -> list[str]:
+    arch = config.getoption("opvet_arch")
+    return [arch] if arch else devices.local_archs()
