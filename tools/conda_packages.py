@@ -60,7 +60,7 @@ def _install_from_new_venv(prefix: Path, specs: tuple[str, ...]) -> None:
 
 
 async def _install(prefix: str, specs: list[str]) -> None:
-    import rattler
+    import rattler  # type: ignore[import-not-found]
 
     downloads = Path(sys.prefix, "downloads")  # goes away with the installer's environment
     records = await rattler.solve(

@@ -5,6 +5,7 @@ load("//tools/repositories:gpus.bzl", "gpus_repository")
 load("//tools/repositories:native_rules.bzl", "native_rules_repository")
 load("//tools/repositories:python.bzl", "python_repository")
 
+# buildifier: disable=unnamed-macro
 def opvet_repositories(requirements = Label("//:requirements.lock"), register_toolchain = True):
     """Defines @opvet_python, @opvet_cuda and @opvet_gpus.
 
@@ -19,7 +20,6 @@ def opvet_repositories(requirements = Label("//:requirements.lock"), register_to
     if register_toolchain:
         native.register_toolchains("@opvet_python//:toolchain")
 
-# buildifier: disable=unnamed-macro
 def opvet_offline_rules():
     """Stands in for the rule sets that Bazel 7 would download. Not for a workspace that uses them."""
     native_rules_repository(

@@ -4,7 +4,16 @@
 _TIMEOUT_SECONDS = 3600
 
 def execute(ctx, purpose, command):
-    """Returns the output of `command`, or fails with "could not PURPOSE" and its errors."""
+    """Runs a program, and fails if it does.
+
+    Args:
+      ctx: the repository's context.
+      purpose: completes the error "could not ...".
+      command: the program and its arguments.
+
+    Returns:
+      The program's standard output.
+    """
     ctx.report_progress(purpose)
     result = ctx.execute(command, timeout = _TIMEOUT_SECONDS)
     if result.return_code != 0:
