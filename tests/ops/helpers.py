@@ -35,6 +35,19 @@ def randn(shape, dtype, device):
     return torch.randn(shape).to(device, dtype)
 
 
+def gated_delta_rule_inputs(sizes, device, dtype=torch.float32, gate_dtype=None):
+    """q, k, v, g, beta and a state, in the ranges that a model gives them."""
+    batch, length, heads, key_size, value_size = sizes
+    tokens = (batch, length, heads)
+    q, k = (torch.nn.functional.normalize(torch.randn(*tokens, key_size), dim=-1) for _ in range(2))
+    v = torch.randn(*tokens, value_size)
+    g, beta = -torch.rand(tokens) / 2, torch.rand(tokens)
+    state = torch.randn(batch, heads, key_size, value_size)
+    inputs = [tensor.to(device, dtype) for tensor in (q, k, v)]
+    inputs += [tensor.to(device, gate_dtype or dtype) for tensor in (g, beta, state)]
+    return [tensor.requires_grad_() for tensor in inputs]
+
+
 def in_float64(tensors):
     return [
         t.detach().to(torch.float64, copy=True).requires_grad_(t.requires_grad) for t in tensors

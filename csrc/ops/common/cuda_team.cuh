@@ -21,10 +21,11 @@ class CudaTeam {
     __syncthreads();
   }
 
-  template <typename Body>
-  __device__ void ForEach(int64_t rows, int64_t columns, Body body) const {
+  template <typename OfRow, typename Body>
+  __device__ void ForEach(int64_t rows, int64_t columns, OfRow of_row, Body body) const {
     for (int64_t i = Warp(); i < rows; i += kWarps) {
-      for (int64_t j = Lane(); j < columns; j += kLanes) body(i, j);
+      const float value = of_row(i);
+      for (int64_t j = Lane(); j < columns; j += kLanes) body(i, j, value);
     }
     __syncthreads();
   }

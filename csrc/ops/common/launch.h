@@ -38,9 +38,8 @@ void Launch(const Kernel& kernel, at::Device device, int64_t count, int64_t item
   if (device.is_cpu()) {
     constexpr int64_t kElementsPerThread = 32768;  // ATen's own grain size.
     const int64_t grain = kElementsPerThread / std::max<int64_t>(item_size, 1);
-    at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
-      for (int64_t item = begin; item < end; ++item) kernel.Run(CpuTeam(), item);
-    });
+    at::parallel_for(0, count, grain,
+                     [&](int64_t begin, int64_t end) { RunOnCpu(kernel, begin, end); });
     return;
   }
 #ifdef OPVET_WITH_CUDA

@@ -8,7 +8,7 @@
 // member of the team executes Run, and the loops of the team share out the work:
 //
 //   ForEach(n, body)                        body(i)
-//   ForEach(rows, columns, body)            body(i, j)
+//   ForEach(rows, columns, of_row, body)    body(i, j, of_row(i))
 //   Sum(n, term)                            returns the sum of term(i), to every member
 //   RowSums(rows, columns, term, emit)      emit(i, the sum over j of term(i, j))
 //   ColumnSums(rows, columns, term, emit)   emit(j, the sum over i of term(i, j))
