@@ -201,6 +201,12 @@ def test_a_bad_argument_is_refused_by_name(opvet_device, position, spoil):
         call(gated_delta_rule, inputs)
 
 
+def test_a_meta_argument_among_real_ones_is_refused(opvet_device):
+    *tokens, state = gated_delta_rule_inputs(SMALL, opvet_device)
+    with pytest.raises(RuntimeError, match="on one device"):
+        call(gated_delta_rule, [*tokens, state.to("meta")])
+
+
 @pytest.mark.parametrize(("position", "name"), [(0, "grad_out"), (1, "grad_final_state")])
 def test_backward_refuses_a_cotangent_of_another_shape(opvet_device, position, name):
     inputs = gated_delta_rule_inputs(SMALL, opvet_device)

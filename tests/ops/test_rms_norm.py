@@ -172,6 +172,7 @@ def test_opcheck(opvet_device):
         (lambda x, w: (x[0, 0], w), "at least one dimension"),
         (lambda x, w: (x, w[:1]), r"weight must have shape \[9\]"),
         (lambda x, w: (x, w[None]), r"weight must have shape \[9\]"),
+        (lambda x, w: (x, w.to("meta")), "on one device"),
         (lambda x, w: (x, w, -1.0), "eps must be 0 or more"),
         (lambda x, w: (x, w, float("nan")), "eps must be 0 or more"),
     ],

@@ -1,6 +1,6 @@
-"""Autograd registrations for what `torch.library.register_autograd` leaves out.
+"""What the registrations of torch.library leave out.
 
-That function rejects a mutating schema, and its kernel drops forward-mode tangents without a word.
+`register_autograd` rejects a mutating schema, and its kernel drops forward-mode tangents silently.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,14 @@ import torch
 from torch.autograd import forward_ad
 
 # The registrations last as long as this object.
-_library = torch.library.Library("opvet_ops", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("opvet_ops", "FRAGMENT")
+
+
+def check_one_device(*args: object) -> None:
+    """For fake kernels: one meta argument selects them, and their results are never filled."""
+    devices = {str(tensor.device) for tensor in _tensors(args)}
+    if len(devices) > 1:
+        raise RuntimeError(f"all tensors must be on one device, not on {sorted(devices)}")
 
 
 def has_tangent(*args: object) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from csrc.ops.common.registration import check_one_device
 from opvet._native import load_operators
 
 load_operators(Path(__file__).parent)
@@ -85,12 +86,14 @@ def _new_state(q: Tensor, v: Tensor) -> Tensor:
 
 # The real results are contiguous whatever the inputs' strides, so empty_like would be wrong here.
 @torch.library.register_fake(forward_op)
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    check_one_device(q, k, v, *others)
     return v.new_empty(v.shape), _new_state(q, v)
 
 
 @torch.library.register_fake(backward_op)
 def _fake_backward(grad_out: Tensor, grad_final_state: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+    check_one_device(grad_out, grad_final_state, *inputs)
     q, k, v, g, beta, _, initial_state = inputs
     state = _new_state(q, v) if initial_state is None else initial_state
     return tuple(tensor.new_empty(tensor.shape) for tensor in (q, k, v, g, beta, state))

@@ -13,7 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from csrc.ops.common.registration import has_tangent, register_differentiable, register_writes
+from csrc.ops.common.registration import (
+    check_one_device,
+    has_tangent,
+    register_differentiable,
+    register_writes,
+)
 from csrc.ops.rms_norm import reference
 from csrc.ops.rms_norm.reference import DEFAULT_EPS
 from opvet._native import load_operators
@@ -27,6 +32,7 @@ fused_add_rms_norm = torch.ops.opvet_ops.fused_add_rms_norm.default
 
 def _check(x: Tensor, weight: Tensor, **like_x: Tensor) -> None:
     """Refuses what plain torch would broadcast or promote, on the paths that skip the C++."""
+    check_one_device(x, weight, *like_x.values())
     if x.dim() == 0 or weight.shape != x.shape[-1:]:
         raise RuntimeError(
             f"weight must have the last dimension of x, {list(x.shape)}, not {list(weight.shape)}"
