@@ -23,7 +23,8 @@ using kernels::ViewLoop;
 
 namespace {
 
-// The ATen path widens this much at a time, which keeps its temporaries near 64 MiB.
+// The ATen path widens this much at a time, which keeps its temporaries near 64 MiB, besides
+// the packed copy of a view that has gaps.
 constexpr int64_t kAtenSliceBytes = 16 << 20;
 
 ViewLoop LoopOver(const at::Tensor& t) {
@@ -53,7 +54,7 @@ void AddOnHost(const at::Tensor& t, LaneSums& sums) {
 
 // An int64 tensor with the operators that RowsToKeys needs.
 struct TensorWords {
-  TensorWords operator+(int64_t x) const { return {values.add(x)}; }
+  TensorWords operator|(int64_t x) const { return {values.bitwise_or(x)}; }
   TensorWords operator*(int64_t x) const { return {values.mul(x)}; }
   TensorWords operator&(int64_t x) const { return {values.bitwise_and(x)}; }
   TensorWords operator>>(int64_t x) const { return {values.bitwise_right_shift(x)}; }

@@ -8,9 +8,9 @@ namespace opvet::kernels {
 namespace {
 
 // From this length on a run is worth a call of its own; shorter ones are handled in bulk.
-constexpr int64_t kLongRun = 1024;
+constexpr int64_t kLongRun = 4096;
 // Bytes that are read twice are taken in blocks that stay in the first-level cache.
-constexpr int64_t kBlockBytes = 4096;
+constexpr int64_t kBlockBytes = 16384;
 static_assert(kLongRun <= kBlockBytes);
 
 template <int N>

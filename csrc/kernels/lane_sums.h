@@ -39,28 +39,28 @@ inline constexpr int64_t kRowBytes = kLanes * sizeof(uint32_t);
 
 using LaneSums = std::array<uint64_t, kLanes>;
 
-// A key's lowest bit is set, which leaves 31 to tell rows apart.
-inline constexpr uint32_t kKeyMask = 0x7FFFFFFF;
-// Half of those bits: the shift that folds the well-mixed high half onto the low half.
-inline constexpr int kKeyShift = 15;
+// Half a key: the shift that folds the well-mixed high bits of a product onto its low bits.
+inline constexpr int kKeyShift = 16;
 // Any odd multipliers keep the proof. These mix well: a prime near 2^32 over the golden ratio, and
 // the two of MurmurHash3's finaliser.
 inline constexpr uint32_t kKeyMultiplier1 = 0x9E3779B1;
 inline constexpr uint32_t kKeyMultiplier2 = 0x85EBCA6B;
 inline constexpr uint32_t kKeyMultiplier3 = 0xC2B2AE35;
 
-// Turns row numbers into their keys. `Words` is uint32_t, a vector of them, or an int64 tensor, in
-// which no product overflows. Each step permutes the 31-bit numbers, which keeps keys distinct.
+// Permutes the odd 32-bit numbers: so does the product, and the fold permutes their top 31 bits.
+template <typename Words>
+OPVET_HOST_DEVICE void MixOdd(Words& x, uint32_t multiplier) {
+  x = (x * multiplier) & UINT32_MAX;
+  x = (x ^ (x >> kKeyShift)) | 1;
+}
+
+// Turns row numbers into their keys. `Words` is uint32_t, a vector of them, or an int64 tensor.
 template <typename Words>
 OPVET_HOST_DEVICE void RowsToKeys(Words& x) {
-  x = (x + 1) & kKeyMask;  // Zero is a fixed point of every step below.
-  x = (x * kKeyMultiplier1) & kKeyMask;
-  x = x ^ (x >> kKeyShift);
-  x = (x * kKeyMultiplier2) & kKeyMask;
-  x = x ^ (x >> kKeyShift);
-  x = (x * kKeyMultiplier3) & kKeyMask;
-  x = x ^ (x >> kKeyShift);
-  x = x + x + 1;
+  x = (x + x) | 1;
+  MixOdd(x, kKeyMultiplier1);
+  MixOdd(x, kKeyMultiplier2);
+  MixOdd(x, kKeyMultiplier3);
 }
 
 OPVET_HOST_DEVICE uint32_t RowKey(int64_t row) {

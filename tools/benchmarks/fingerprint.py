@@ -1,4 +1,4 @@
-"""The bandwidth of the fingerprint against torch.sum, and of first_difference against torch.equal."""
+"""The speed of the fingerprint against torch.sum, and of first_difference against torch.equal."""
 
 import functools
 from collections.abc import Callable, Sequence
