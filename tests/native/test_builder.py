@@ -84,6 +84,8 @@ def project(tmp_path, monkeypatch):
     project = Project(tmp_path)
     monkeypatch.setenv("OPVET_CACHE_DIR", str(tmp_path / "a cache"))
     monkeypatch.setenv("CXX", str(project.compiler))
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.delenv("OPVET_NVCC", raising=False)
     yield project
     project.gate.unlink(missing_ok=True)
 
@@ -225,7 +227,7 @@ def test_a_prerelease_of_the_oldest_torch_is_accepted(monkeypatch):
 
 @pytest.mark.parametrize(
     ("torch_cuda", "nvcc_release", "note"),
-    [(None, "13.0", None), ("12.8", "13.0", "not from CUDA 12"), ("13.0", None, "no bin/nvcc")],
+    [(None, "13.0", None), ("12.8", "13.0", "not from CUDA 12"), ("13.0", None, "found no")],
 )
 def test_cuda_is_left_out_unless_torch_and_nvcc_fit(
     project, tmp_path, monkeypatch, capsys, torch_cuda, nvcc_release, note
@@ -241,12 +243,22 @@ def test_cuda_is_left_out_unless_torch_and_nvcc_fit(
     assert note in said if note else "CUDA" not in said
 
 
+def test_a_failing_nvcc_can_be_turned_off(project, tmp_path, monkeypatch):
+    project.write(CUDA_FILES)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    script(tmp_path / "nvcc", "echo release 13.0, sm_80 unsupported GNU version", "exit 1")
+    monkeypatch.setenv("OPVET_NVCC", str(tmp_path / "nvcc"))
+    with pytest.raises(OpvetError, match=r"(?s)unsupported GNU version.*OPVET_NVCC=none"):
+        project.build()
+    monkeypatch.setenv("OPVET_NVCC", "none")
+    assert ctypes.CDLL(project.build()).answer() == 42
+
+
 def test_cuda_is_compiled_and_then_needs_no_toolkit(project, monkeypatch):
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
     version = subprocess.check_output(["nvcc", "--version"], text=True)
     monkeypatch.setattr(torch.version, "cuda", version.split("release ")[1].split(",")[0])
-    monkeypatch.delenv("CUDA_HOME", raising=False)
     project.write(CUDA_FILES)
     path = project.build()
     library = ctypes.CDLL(path)

@@ -8,7 +8,7 @@ from opvet import _native
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Prints the path of the library. OPVET_CACHE_DIR names the cache, CXX the compiler, "
-        "CUDA_HOME the CUDA toolkit and MAX_JOBS the number of compilers that run at once."
+        "OPVET_NVCC the CUDA compiler (or none) and MAX_JOBS how many run at once."
     )
 
 

@@ -112,7 +112,10 @@ def _compile(sources: Sources, commands: toolchain.Commands, library: Path, lock
             ninja.terminate()  # On an interrupt, this has ninja stop its compilers.
             ninja.wait()
     if ninja.returncode != 0:
-        _failures[library] = f"building {sources.name} in {folder} failed:\n{output.rstrip()}"
+        advice = "\nOPVET_NVCC=none builds without the CUDA kernels." if commands.cuda else ""
+        _failures[library] = (
+            f"building {sources.name} in {folder} failed:\n{output.rstrip()}{advice}"
+        )
         raise OpvetError(_failures[library])
     (folder / _OUTPUT).replace(library)
     _say(f"built {sources.name} in {time.monotonic() - started:.0f} s; later runs reuse it")

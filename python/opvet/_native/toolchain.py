@@ -17,6 +17,8 @@ from opvet._native.sources import digest
 OLDEST_TORCH = (2, 11)
 # Ampere, Hopper and Blackwell, as in tools/cuda/archs.bzl.
 CUDA_ARCHS = (80, 90, 100)
+# The driver compiles PTX for any other GPU from this one on. Turing is the oldest in CUDA 13.
+PTX_ARCH = 75
 
 # The layout of at::RecordFunction depends on NDEBUG, and torch's releases define it.
 _COMMON_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-I.")
@@ -52,7 +54,7 @@ def abi_tag(*, cuda: bool) -> str:
         torch.compiled_with_cxx11_abi(),
         (_COMMON_FLAGS, _HOST_FLAGS, _OPENMP, CUDA_ARCHS),
     ]
-    device = f"cuda{torch.version.cuda}" if cuda else "cpu"
+    device = f"cuda{torch.version.cuda}-ptx{PTX_ARCH}" if cuda else "cpu"
     python = sysconfig.get_config_var("SOABI")
     return f"torch{torch.__version__}-{python}-{device}-{digest(details)[:8]}"
 
@@ -79,12 +81,18 @@ def find_ninja() -> str:
 
 def find_nvcc() -> Nvcc | str:
     """Returns an nvcc that fits the running torch, or the reason that there is none."""
-    if home := os.environ.get("CUDA_HOME"):
-        path = shutil.which("nvcc", path=Path(home, "bin"))
+    if named := os.environ.get("OPVET_NVCC"):
+        if named == "none":
+            return "OPVET_NVCC is none"
+        places = [named]
+    elif home := os.environ.get("CUDA_HOME"):
+        places = [f"{home}/bin/nvcc"]
     else:
-        path = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    if path is None:
-        return f"CUDA_HOME ({home}) has no bin/nvcc" if home else "nvcc was not found"
+        places = ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    found = next(filter(None, map(shutil.which, places)), None)
+    if found is None:
+        return f"found no {' or '.join(places)}"
+    path = str(Path(found).absolute())
 
     def ask(flag: str) -> str:
         return subprocess.run([path, flag], capture_output=True, text=True, check=False).stdout
@@ -117,8 +125,7 @@ def commands(*, python: bool, nvcc: Nvcc | None) -> Commands:
     driver = [nvcc.path, *(["-ccbin", *compiler] if len(compiler) == 1 else [])]
     cuda = [*driver, *common, "--expt-relaxed-constexpr", f"-Xcompiler={','.join(_HOST_FLAGS)}"]
     cuda += [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in nvcc.archs]
-    # The driver compiles this PTX for GPUs newer than any of the above.
-    cuda.append(f"-gencode=arch=compute_{nvcc.archs[-1]},code=compute_{nvcc.archs[-1]}")
+    cuda.append(f"-gencode=arch=compute_{PTX_ARCH},code=compute_{PTX_ARCH}")
     # nvcc knows where its static runtime is.
     link = [*driver, "-shared", "--no-device-link", "--cudart=static", f"-Xcompiler={_OPENMP}"]
     return Commands(cxx, cuda, link, libraries)
