@@ -33,7 +33,7 @@ def _cuda_objects_impl(ctx):
             ),
             outputs = [output],
             mnemonic = "CudaCompile",
-            progress_message = "Compiling %{input}",
+            progress_message = "Compiling " + source.short_path,
             use_default_shell_env = True,
         )
         objects.append(output)
