@@ -75,7 +75,8 @@ class CallInFlight final : public at::ObserverContext {
     if (!check_ || std::uncaught_exceptions() > exceptions_at_start_) return;
     Guarded([&] {
       const std::vector<c10::IValue>& outputs = record.outputs();
-      const auto results = Top({outputs.data(), outputs.size()}, op_->contract.results.size());
+      const c10::ArrayRef<const c10::IValue> stack(outputs.data(), outputs.size());
+      const auto results = Top(stack, op_->contract.results.size());
       const CallRecord call{op_, check_->Finish(op_->contract, OperandsOf(results))};
       Deliver([&](CallSink& sink) { sink.OnCall(call); });
     });

@@ -1,0 +1,40 @@
+"""opvet checks that a PyTorch operator keeps its promises.
+
+The names in `__all__` are the whole public interface. They load on first use, so that importing
+opvet does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opvet._checks.entry import check
+    from opvet._model.finding import Finding
+    from opvet._model.result import Result
+    from opvet._report.report import CheckFailed, Report
+
+__all__ = [
+    "CheckFailed",
+    "Finding",
+    "Report",
+    "Result",
+    "check",
+]
+
+_HOMES = {
+    "CheckFailed": "_report.report",
+    "Finding": "_model.finding",
+    "Report": "_report.report",
+    "Result": "_model.result",
+    "check": "_checks.entry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opvet' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"opvet.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from opvet._cli.main import main
+
+sys.exit(main())

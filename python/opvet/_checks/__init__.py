@@ -1,0 +1,1 @@
+"""The checks, one a file, and the runner behind `opvet.check`."""

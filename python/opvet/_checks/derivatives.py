@@ -1,0 +1,149 @@
+"""Measures the gradient of one input, and gets a second opinion before calling it wrong."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from opvet._checks.trial import Trial
+from opvet._model.finding import Finding
+from opvet._numerics import confirmation, precision
+from opvet._numerics.confirmation import Mismatch
+from opvet._numerics.probe import Evaluation, Function, Prober
+from opvet._numerics.spike import find_spike
+from opvet._numerics.survey import Agreement, Undecided, Verdict, survey
+from opvet._subject.differentiable import evaluate
+from opvet._subject.precision import widen, wider
+from opvet._subject.sample import Sample
+from opvet._subject.subject import ForwardRaised
+
+
+@dataclass(frozen=True)
+class Composed:
+    """An evaluation put together from parts."""
+
+    values: Mapping[str, Tensor]
+    backward: Evaluation
+    dtypes: Mapping[str, torch.dtype] | None = None  # To cast the cotangents to.
+    hermitian: bool = False
+
+    def pullback(self, cotangents: Mapping[str, Tensor]) -> Tensor | None:
+        if self.dtypes:
+            cotangents = {name: v.to(self.dtypes[name]) for name, v in cotangents.items()}
+        gradient = self.backward.pullback(cotangents)
+        if gradient is not None and self.hermitian:
+            wide = gradient.to(wider(gradient.dtype))
+            return _lower(wide + wide.mH, diagonal=0.5)
+        return gradient
+
+
+class Derivative:
+    def __init__(
+        self, trial: Trial, name: str, shapes: Mapping[str, tuple[int, ...]], coarsest: torch.dtype
+    ) -> None:
+        self.trial, self.name, self.shapes, self.coarsest = trial, name, shapes, coarsest
+        self.example: Tensor = trial.sample.values[name]
+        self.caveat = ""  # How a pass is qualified.
+        self._hermitian = False
+        self.prober = self.prober_for(self.function(trial.sample))
+
+    def function(self, sample: Sample, gradient_of: str | None = None) -> Function:
+        """With `gradient_of`, backward's answer for another input is taken for this one's."""
+
+        def function(values: Tensor) -> Evaluation | None:
+            if self._hermitian:
+                values = _lower(values, diagonal=1.0) + values.tril(-1).mH
+            try:
+                partial = evaluate(self.trial.subject, sample, self.name, values)
+            except ForwardRaised:
+                return None
+            partial = dataclasses.replace(partial, name=gradient_of or self.name)
+            return Composed(partial.values, partial, hermitian=True) if self._hermitian else partial
+
+        return function
+
+    def prober_for(self, function: Function) -> Prober:
+        return Prober(function, self.example, self.coarsest, self.trial.dice("gradient", self.name))
+
+    def decide(self) -> Verdict:
+        verdict = survey(self.prober, self.shapes)
+        if not isinstance(verdict, Agreement) and _is_hermitian(self.example):
+            # Operators such as cholesky read one triangle, and promise nothing off the symmetry.
+            self._hermitian = True
+            self.prober = self.prober_for(self.function(self.trial.sample))
+            verdict = survey(self.prober, self.shapes)
+            self.caveat = " (among symmetric matrices)"
+        if isinstance(verdict, Mismatch) and self._forward_misleads(verdict):
+            return Undecided(
+                "forward is too coarse in this dtype to show its slope; in a wider one the "
+                "gradient is right"
+            )
+        return verdict
+
+    def _forward_misleads(self, mismatch: Mismatch) -> bool:
+        """Whether a backward that passes in a wider dtype is contradicted in the same way.
+
+        In bfloat16, rounding to three decimals is the identity, and its true gradient still zero.
+        """
+        if self.coarsest == torch.float64:
+            return False
+        sample = widen(self.trial.sample, self.coarsest)
+        wide, narrow = self.function(sample), self.function(self.trial.sample)
+        example = sample.values[self.name]
+
+        def mixed(values: Tensor) -> Evaluation | None:
+            forward, backward = narrow(values), wide(values.to(example.dtype))
+            if forward is None or backward is None:
+                return None
+            dtypes = {name: value.dtype for name, value in backward.values.items()}
+            return Composed(forward.values, backward, dtypes)
+
+        prober = Prober(wide, example, wider(self.coarsest), self.trial.dice("wide", self.name))
+        if wide(example.detach()) is None or isinstance(survey(prober, self.shapes), Mismatch):
+            return False
+        self.prober.function = mixed
+        try:
+            return confirmation.repeat(self.prober, mismatch.family, mismatch.rung) is not None
+        finally:
+            self.prober.function = narrow
+
+    def wrong_at_example(self) -> Iterator[Finding]:
+        spike = None if self._hermitian else find_spike(self.prober, tuple(self.shapes))
+        if spike is None:
+            return
+        element = f"{self.name}{list(spike.index) or ''}"
+        yield Finding(
+            code="gradient-mismatch",
+            severity="warning",
+            message=f"the gradient of `{self.name}` is wrong at this exact value, and right nearby",
+            subject=self.trial.subject.name,
+            argument=self.name,
+            location=self.trial.subject.backward_location,
+            notes=(
+                (
+                    "worst",
+                    f"{element} is {self.example[spike.index].item():g}: backward gives "
+                    f"{spike.backward:.3g}, forward implies {spike.forward:.3g}",
+                ),
+                ("hint", "forward is smooth here: does backward treat zero or a tie specially?"),
+            ),
+        )
+
+
+def _is_hermitian(tensor: Tensor) -> bool:
+    """But for the rounding of a product such as a @ a.T. A constant tensor does not count."""
+    if tensor.dim() < 2 or tensor.shape[-1] != tensor.shape[-2] or tensor.shape[-1] < 2:
+        return False
+    values = tensor.detach()
+    asymmetry = precision.norm(precision.widened(values - values.mH))
+    spread = precision.norm(precision.widened(values - values[..., :1, :1]))
+    return asymmetry < precision.allowance(tensor.dtype) * spread
+
+
+def _lower(matrices: Tensor, diagonal: float) -> Tensor:
+    """The lower triangle, with the real part of the diagonal scaled."""
+    lower = matrices.tril(-1)
+    lower.diagonal(0, -2, -1).copy_(matrices.diagonal(0, -2, -1).real * diagonal)
+    return lower

@@ -1,0 +1,1 @@
+"""The `opvet` command, one module for each subcommand."""

@@ -1,0 +1,48 @@
+"""Parses the command line and hands over to one command."""
+
+import argparse
+import importlib
+import sys
+import traceback
+from collections.abc import Sequence
+
+from opvet._model.errors import OpvetError
+from opvet._model.finding import printable
+
+# A command is the module of its name in this package, with `add_arguments(parser)` and
+# `run(options) -> int`. Only the chosen one is imported: some need torch and others must not.
+_COMMANDS = {
+    "explain": "Say what a finding's code means and how to fix it.",
+    "build": "Build the native extension for the installed torch.",
+}
+
+_COULD_NOT_RUN = 2
+_INTERRUPTED = 130  # 128 + SIGINT, as a shell reports it.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 clean, 1 findings that fail, 2 could not run."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="opvet", description="Checks that PyTorch operators keep their promises."
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        if arguments[:1] == [name]:
+            command = importlib.import_module(f"opvet._cli.{name}")
+            command.add_arguments(subparser)
+    options = parser.parse_args(arguments)
+    try:
+        status: int = command.run(options)
+    except OpvetError as error:
+        lines = map(printable, f"opvet {options.command}: {error}".split("\n"))
+        print(*lines, sep="\n", file=sys.stderr)
+        return _COULD_NOT_RUN
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception:
+        # Python's own status for an uncaught exception is 1, which here means findings.
+        traceback.print_exc()
+        return _COULD_NOT_RUN
+    return status

@@ -1,0 +1,1 @@
+"""Hooks on operators and Functions. They emit call records, and judge nothing."""

@@ -1,0 +1,117 @@
+"""What the hooks tell of one call. A record holds no tensor, so keeping it changes nothing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from opvet import _native
+from opvet._model.finding import Location
+
+Footprint = Any  # The extension's class: where a tensor lay, with shares_storage() and the like.
+Kind = Literal["operator", "forward", "backward", "callable"]
+
+
+@dataclass(frozen=True)
+class Write:
+    """An argument that was written, or that the call declares as written."""
+
+    argument: str
+    change: str  # "none", "values", "metadata" or "unmeasured"
+    declared: bool
+    footprint: Footprint
+
+
+@dataclass(frozen=True)
+class Alias:
+    result: str
+    source: str  # An argument, or an earlier result.
+    source_is_result: bool
+    declared: bool
+    tracked: bool  # Autograd knows of it.
+    footprint: Footprint
+
+
+@dataclass(frozen=True)
+class Effects:
+    writes: tuple[Write, ...] = ()
+    aliases: tuple[Alias, ...] = ()
+    unchecked: tuple[str, ...] = ()  # The arguments whose values cannot be vouched for.
+
+    @classmethod
+    def of(
+        cls, native: Any, argument: Callable[[Any], str], result: Callable[[Any], str]
+    ) -> "Effects":
+        """Converts the extension's verdict, given the names of its places."""
+        writes = (
+            Write(argument(w.argument), w.change.name.lower(), w.declared, w.footprint)
+            for w in native.writes
+        )
+        aliases = (
+            Alias(
+                result(a.result),
+                (result if a.source_is_result else argument)(a.source),
+                a.source_is_result,
+                a.declared,
+                a.tracked,
+                a.footprint,
+            )
+            for a in native.aliases
+        )
+        return cls(tuple(writes), tuple(aliases), tuple(map(argument, native.unchecked)))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An argument of a Function, or the gradient that its backward returned for one."""
+
+    name: str
+    shape: tuple[int, ...] | None = None  # None for what is not a tensor.
+    dtype: torch.dtype | None = None
+
+    @classmethod
+    def of(cls, name: str, value: Any) -> "Slot":
+        if isinstance(value, torch.Tensor) and not value.is_nested:
+            return cls(name, tuple(value.shape), value.dtype)
+        return cls(name)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call that returned."""
+
+    kind: Kind
+    name: str
+    builtin: bool  # One of PyTorch's own operators or Functions.
+    location: Location | None
+    effects: Effects
+    schema: str | None = None
+    # Of a backward: forward's arguments, if it was seen, and what backward returned, before the
+    # engine sums or casts it.
+    arguments: tuple[Slot, ...] | None = None
+    needs_input_grad: tuple[bool, ...] = ()
+    gradients: tuple[Slot | None, ...] = ()
+
+
+class Snapshot:
+    """The state of named tensors before a call that has no schema."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.tensors = dict(tensors)
+        self._check = _native.load().CallCheck(_unwrapped(self.tensors))
+
+    def finish(
+        self, results: Mapping[str, torch.Tensor], writable: Sequence[bool] | None = None
+    ) -> Effects:
+        """Compares with the state now. `writable` has a flag for each tensor."""
+        arguments, result_names = list(self.tensors), list(results)
+        verdict = self._check.finish(_unwrapped(results), writable or [False] * len(arguments))
+        return Effects.of(
+            verdict, lambda at: arguments[at.position], lambda at: result_names[at.position]
+        )
+
+
+def _unwrapped(tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Under torch.func, the tensors that hold the memory. They are only read."""
+    return [torch.func.debug_unwrap(tensor) for tensor in tensors.values()]

@@ -1,0 +1,1 @@
+"""Findings, results and the catalogue of codes. Nothing here imports torch."""

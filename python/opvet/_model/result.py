@@ -1,0 +1,16 @@
+"""How one check ended on one subject."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["passed", "failed", "inconclusive", "skipped"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`detail` says why a check was skipped or inconclusive, and what a pass covered."""
+
+    subject: str
+    check: str
+    status: Status
+    detail: str = ""

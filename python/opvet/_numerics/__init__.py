@@ -1,0 +1,1 @@
+"""Probes, noise and comparison: tensors in, numbers out."""

@@ -1,0 +1,97 @@
+"""Decides whether a suspicious reading is a wrong gradient.
+
+A wrong gradient shows again on fresh lines, and at other step lengths in proportion to the step.
+Noise does not come again. Jumps, hidden rounding and curvature do, but vanish at some step length.
+"""
+
+import statistics
+from dataclasses import dataclass
+
+from opvet._numerics.probe import Family, Prober
+from opvet._numerics.reading import HIT, Reading, hits
+
+# At 4 chance hits in 100, five of twelve come less than once in 10^4 tries. A fault that hits two
+# times in three, the weakest that a pass claims to see, gets there 98 times in 100.
+_HITS_NEEDED, _MOST_REPEATS, _GIVE_UP_AFTER = 5, 12, 4
+# The other rungs that are asked, relative to the suspicious one.
+_LADDER = (-1, 1, -2, 2, -4, 4, -7, 7, -10, 10, -14, 14)
+# A rung refutes with five clean readings, and supports with two hits. A true error reads clean one
+# time in four, and so is refuted at about one rung in 200.
+_CLEAN_TO_REFUTE, _HITS_TO_SUPPORT, _MOST_PER_RUNG = 5, 2, 8
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    family: Family
+    rung: int
+    readings: tuple[Reading, ...]
+
+
+@dataclass(frozen=True)
+class Refuted:
+    """The disagreement is real at one step length, and absent at `rung`."""
+
+    rung: int
+    flat: bool  # There, neither forward nor backward shows any dependence.
+    finest_support: int
+
+
+@dataclass(frozen=True)
+class Unconfirmed:
+    reason: str
+
+
+def repeat(prober: Prober, family: Family, rung: int) -> Mismatch | None:
+    """Whether fresh probes disagree as well."""
+    readings: list[Reading] = []
+    for taken in range(1, _MOST_REPEATS + 1):
+        if reading := prober.probe(family, rung):
+            readings.append(reading)
+        found = len(hits(readings))
+        if found >= _HITS_NEEDED:
+            return Mismatch(family, rung, tuple(readings))
+        hopeless = found + _MOST_REPEATS - taken < _HITS_NEEDED
+        if hopeless or (taken >= _GIVE_UP_AFTER and not found):
+            break
+    return None
+
+
+def cross_examine(
+    prober: Prober, mismatch: Mismatch, rungs: range
+) -> Mismatch | Refuted | Unconfirmed:
+    """Asks the other step lengths."""
+    slope = statistics.median(abs(r.residual) / r.lever for r in mismatch.readings)
+    supporting = []
+    for rung in (mismatch.rung + offset for offset in _LADDER):
+        if rung not in rungs:
+            continue
+        clean, against = _ask(prober, mismatch.family, rung, slope)
+        if len(clean) >= _CLEAN_TO_REFUTE:
+            flat = all(reading.signal == 0 for reading in clean)
+            return Refuted(rung, flat, min([mismatch.rung, *supporting]))
+        if len(against) >= _HITS_TO_SUPPORT:
+            supporting += [rung] * any(not (r.faint and r.forward_flat) for r in against)
+    if not supporting:
+        return Unconfirmed(
+            "forward and backward disagree at one step length, and no other can tell"
+        )
+    return mismatch
+
+
+def _ask(
+    prober: Prober, family: Family, rung: int, slope: float
+) -> tuple[list[Reading], list[Reading]]:
+    """The readings that would have shown the error and did not, and those that did."""
+    readings: list[Reading] = []
+    clean: list[Reading] = []
+    for taken in range(1, _MOST_PER_RUNG + 1):
+        if reading := prober.probe(family, rung):
+            readings.append(reading)
+            expected = slope * reading.lever
+            if HIT * reading.noise < expected and abs(reading.residual) < expected / 2:
+                clean.append(reading)
+        against = [r for r in hits(readings) if abs(r.residual) >= slope * r.lever / 2]
+        mute = taken >= 3 and not clean and not against
+        if mute or len(clean) >= _CLEAN_TO_REFUTE or len(against) >= _HITS_TO_SUPPORT:
+            break
+    return clean, against

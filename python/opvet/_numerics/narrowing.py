@@ -1,0 +1,171 @@
+"""Finds where a confirmed mismatch lies: which result, which region, which element."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from opvet._model.finding import ErrorMap
+from opvet._numerics import confirmation, region
+from opvet._numerics.confirmation import Mismatch
+from opvet._numerics.probe import Family, Prober
+from opvet._numerics.reading import Reading, hits, relative_error
+from opvet._numerics.region import Box, Region
+
+# Bisection stops after this many probes, whatever the size, and reports the box that it has.
+_MOST_PROBES = 120
+_MOST_RESULTS_TRIED = 8
+_MAP_ROWS, _MAP_COLUMNS = 8, 4
+
+
+@dataclass(frozen=True)
+class Element:
+    index: Box
+    backward: float
+    forward: float
+
+
+@dataclass(frozen=True)
+class Fault:
+    result: str | None  # None if several are wrong only together.
+    inputs: Box | None  # The part of the input whose gradient is wrong; None if not confined.
+    outputs: Box | None  # The part of the result whose cotangent is mishandled.
+    readings: tuple[Reading, ...]  # Taken on that part.
+    worst: Element | None
+    error_map: ErrorMap | None
+
+
+def narrow(prober: Prober, mismatch: Mismatch, shapes: Mapping[str, tuple[int, ...]]) -> Fault:
+    mismatch = _isolate_result(prober, mismatch)
+    family, rung, shape = mismatch.family, mismatch.rung, prober.shape
+    result = family.results[0] if len(family.results) == 1 else None
+    search = _Search(prober, rung)
+    base = Family("aligned" if family.direction == "aligned" else "random", family.results)
+    if family.direction in ("shift", "radial") and not search.wrong(base):
+        base = Family(family.direction, family.results)
+
+    def on_inputs(box: Box) -> Family:
+        return dataclasses.replace(base, inputs=Region(shape, (box,)), outputs=family.outputs)
+
+    inputs = search.confine(shape, on_inputs)
+    focus = on_inputs(inputs) if inputs else family
+    outputs = None
+    if result and not inputs:
+
+        def on_outputs(box: Box) -> Family:
+            outputs = {result: Region(shapes[result], (box,))}
+            return dataclasses.replace(base, inputs=family.inputs, outputs=outputs)
+
+        outputs = search.confine(shapes[result], on_outputs)
+        focus = on_outputs(outputs) if outputs else focus
+    readings = (inputs or outputs) and confirmation.repeat(prober, focus, rung)
+    return Fault(
+        result,
+        inputs if readings else None,
+        outputs if readings else None,
+        (readings or mismatch).readings,
+        _worst(search, inputs or region.whole(shape), on_inputs),
+        _error_map(search, dataclasses.replace(base, outputs=family.outputs), inputs),
+    )
+
+
+def _isolate_result(prober: Prober, mismatch: Mismatch) -> Mismatch:
+    results = mismatch.family.results
+    for name in results[:_MOST_RESULTS_TRIED] if len(results) > 1 else ():
+        alone = dataclasses.replace(mismatch.family, results=(name,))
+        if found := confirmation.repeat(prober, alone, mismatch.rung):
+            return found
+    return mismatch
+
+
+class _Search:
+    def __init__(self, prober: Prober, rung: int) -> None:
+        self.prober, self.rung = prober, rung
+
+    def read(self, family: Family, count: int) -> list[Reading]:
+        readings = (self.prober.probe(family, self.rung) for _ in range(count))
+        return [reading for reading in readings if reading]
+
+    def wrong(self, family: Family) -> bool:
+        """Two hits in four. A part is called right only if the probes had a signal to go by."""
+        readings = self.read(family, 2)
+        if len(hits(readings)) == 1 or any(r.hit for r in readings):
+            readings += self.read(family, 2 * (len(hits(readings)) < 2))
+        blind = all(reading.signal and reading.blur > 1 / 4 for reading in readings)
+        return blind or len(hits(readings)) >= 2
+
+    def confine(self, shape: tuple[int, ...], family: Callable[[Box], Family]) -> Box | None:
+        """A box outside which nothing is wrong, or None if that is the whole tensor."""
+        limit = self.prober.count + _MOST_PROBES
+        box = region.whole(shape)
+        for dim, size in enumerate(shape):
+
+            def right(start: int, stop: int, box: Box = box, dim: int = dim) -> bool:
+                within = self.prober.count < limit
+                return within and not self.wrong(family(region.narrowed(box, dim, start, stop)))
+
+            start = _longest(size - 1, lambda n: right(0, n))
+            stop = size - _longest(size - 1 - start, lambda n, size=size: right(size - n, size))  # type: ignore[misc]
+            box = region.narrowed(box, dim, start, stop)
+        return None if box == region.whole(shape) else box
+
+
+def _longest(most: int, holds: Callable[[int], bool]) -> int:
+    """The greatest n up to `most` for which a condition holds that is true up to some point."""
+    if most < 1 or not holds(1):
+        return 0
+    if most == 1 or holds(most):
+        return most
+    good, bad = 1, most
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if holds(middle) else (good, middle)
+    return good
+
+
+def _worst(search: _Search, box: Box, family: Callable[[Box], Family]) -> Element | None:
+    """Halves the box toward the larger error, down to one element."""
+
+    def error(part: Box) -> float:
+        readings = search.read(family(part), 2)
+        return sum(max(abs(r.residual) - r.noise, 0) / r.lever for r in readings)
+
+    limit = search.prober.count + _MOST_PROBES
+    for dim in range(len(box)):
+        while box[dim][1] - box[dim][0] > 1:
+            start, stop = box[dim]
+            middle = (start + stop) // 2
+            halves = [
+                region.narrowed(box, dim, *span) for span in ((start, middle), (middle, stop))
+            ]
+            box = max(halves, key=error) if search.prober.count < limit else halves[-1]
+    found = [reading for reading in hits(search.read(family(box), 4)) if reading.travel]
+    if len(found) < 2:
+        return None
+    best = min(found, key=lambda reading: reading.noise / abs(reading.residual))
+    return Element(box, best.claimed / best.travel, best.measured / best.travel)
+
+
+def _error_map(search: _Search, family: Family, confined: Box | None) -> ErrorMap | None:
+    """Rows are the first dimension and columns the last. A vector is a single row."""
+    shape = search.prober.shape
+    if math.prod(shape) < 2:
+        return None
+    limits, last = confined or region.whole(shape), len(shape) - 1
+    rows = _bands(shape[0], _MAP_ROWS) if last else [(0, shape[0])]
+    columns = _bands(shape[last], _MAP_COLUMNS if last else _MAP_ROWS)
+
+    def error(row: tuple[int, int], column: tuple[int, int]) -> float:
+        cell = region.narrowed(region.narrowed(region.whole(shape), 0, *row), last, *column)
+        box = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(cell, limits, strict=True))
+        if any(start >= stop for start, stop in box):
+            return 0.0
+        readings = search.read(dataclasses.replace(family, inputs=Region(shape, (box,))), 2)
+        return float(f"{relative_error(readings):.2g}") if any(r.hit for r in readings) else 0.0
+
+    return tuple(tuple(error(row, column) for column in columns) for row in rows)
+
+
+def _bands(size: int, most: int) -> list[tuple[int, int]]:
+    count = min(size, most)
+    return [(size * i // count, size * (i + 1) // count) for i in range(count)]

@@ -1,0 +1,94 @@
+"""What a dtype can resolve, and the arithmetic that the measurements share."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+# The relative error below which a derivative is never called wrong, however clear the measurement.
+# In 16 bits it is a little over two roundings of a constant such as 1/n, which bias every element
+# alike. In 32 and 64 bits it is the accuracy of fast special functions, and of a float literal.
+_ALLOWANCE = {
+    torch.bfloat16: 1e-2,
+    torch.float16: 3e-3,
+    torch.float32: 1e-4,
+    torch.float64: 1e-6,
+}
+COARSEST_ALLOWANCE = max(_ALLOWANCE.values())
+
+# Enough elements to place a quartile to within a few percent.
+_SUBSAMPLE = 1024
+
+
+def is_measurable(dtype: torch.dtype) -> bool:
+    """False for integers, and for 8-bit floats, which have too few digits for a difference."""
+    return dtype.to_real() in _ALLOWANCE
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The real dtype with the fewest digits among the measurable ones."""
+    reals = (dtype.to_real() for dtype in dtypes if is_measurable(dtype))
+    return max(reals, key=_ALLOWANCE.__getitem__, default=torch.float64)
+
+
+def allowance(dtype: torch.dtype) -> float:
+    return _ALLOWANCE[dtype.to_real()]
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Dense and real: a complex tensor gains a last dimension of two."""
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """`as_real`, in at least float32. Differences of nearby values are exact in it."""
+    real = as_real(tensor)
+    return real if real.dtype == torch.float64 else real.float()
+
+
+def from_real(real: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `widened`."""
+    real = real.to(dtype.to_real())
+    return torch.view_as_complex(real.contiguous()) if dtype.is_complex else real
+
+
+def spacing(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
+    """The distance between neighbouring values of `dtype` at each (widened) magnitude."""
+    info = torch.finfo(dtype)
+    return power_of_two_below(magnitude.clamp_min(info.tiny)).mul_(info.eps)
+
+
+def power_of_two_below(magnitude: Tensor) -> Tensor:
+    """Clears the mantissa."""
+    if magnitude.dtype == torch.float64:
+        return (magnitude.view(torch.int64) & 0x7FF0_0000_0000_0000).view(torch.float64)
+    return (magnitude.view(torch.int32) & 0x7F80_0000).view(torch.float32)
+
+
+def norm(tensor: Tensor) -> float:
+    """The Euclidean norm, also where the squares overflow or underflow."""
+    value = float(torch.linalg.vector_norm(tensor))
+    if 1e-15 < value < math.inf or tensor.numel() == 0:
+        return value
+    largest = float(tensor.abs().max())
+    if not 0 < largest < math.inf:
+        return largest
+    return largest * float(torch.linalg.vector_norm(tensor / largest))
+
+
+def subsample(tensor: Tensor) -> Tensor:
+    """Up to about a thousand elements. The stride is odd, so as to drift across the columns."""
+    flat = tensor.reshape(-1)
+    return flat[:: flat.numel() // _SUBSAMPLE | 1]
+
+
+def quantile(values: Tensor, share: float) -> float:
+    """Of a subsample; 0 if there are no values."""
+    sample = subsample(values)
+    if sample.numel() == 0:
+        return 0.0
+    return float(sample.kthvalue(max(1, math.ceil(share * sample.numel()))).values)

@@ -1,0 +1,220 @@
+"""One comparison of forward with backward.
+
+For any line and cotangent v, <v, f(end) - f(start)> is the integral of <vjp(v), step> along the
+line. That holds across kinks and for long steps. The integral is taken by Simpson's 3/8 rule, and
+the third differences of both sides measure what spoils it: rounding, curvature, kinks and jumps.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from opvet._numerics import precision
+from opvet._numerics.dice import Dice
+from opvet._numerics.reading import Reading
+from opvet._numerics.region import Region
+from opvet._numerics.result_change import ResultChange
+from opvet._numerics.terrain import Line, Terrain
+
+POINTS = 4
+_SIMPSON = (3 / 8, 9 / 8, 9 / 8, 3 / 8)
+_THIRD_DIFFERENCE = (-1, 3, -3, 1)
+# Each point's backward gets another multiple of the cotangent, so that it rounds differently even
+# where the operator is linear.
+_MULTIPLES = (8 / 8, 9 / 8, 10 / 8, 11 / 8)
+# The error of the rule, as a share of the gradient's third difference: 3/8 for independent noise,
+# and at most 5/8 for a kink.
+_NOISE_PER_THIRD_DIFFERENCE = 0.4
+# float16 gradients are kept clear of the subnormals by scaling the cotangent, within these limits.
+_FLOAT16_GAINS = (2.0**-8, 2.0**10)
+_FLOAT16_SMALL = 2.0**-6
+
+
+class Evaluation(Protocol):
+    """One forward."""
+
+    @property
+    def values(self) -> Mapping[str, Tensor]: ...
+
+    def pullback(self, cotangents: Mapping[str, Tensor]) -> Tensor | None:
+        """The gradient, or None if backward raised. It is called at most once."""
+
+
+Function = Callable[[Tensor], Evaluation | None]  # None: the operator refused these values.
+
+
+@dataclass(frozen=True)
+class Family:
+    """A kind of probe.
+
+    random:  random signs; sees errors of any pattern, by their norm.
+    aligned: signs that follow the gradient, and a cotangent that follows the change; sees scale.
+    shift:   every element up; sees the terms that come from a mean or a normalising sum.
+    radial:  along the input itself; sees the terms that come from a norm, and ties.
+    """
+
+    direction: Literal["random", "aligned", "shift", "radial"]
+    results: tuple[str, ...]
+    inputs: Region | None = None
+    outputs: Mapping[str, Region] = field(default_factory=dict)
+
+
+class Prober:
+    def __init__(
+        self, function: Function, example: Tensor, coarsest: torch.dtype, dice: Dice
+    ) -> None:
+        """`coarsest` is the dtype with the fewest digits among all that the operator handles."""
+        self.function, self.coarsest, self.dice = function, coarsest, dice
+        self.terrain = Terrain(example)
+        self.shape = tuple(example.shape)
+        # Third differences balance rounding near eps^(1/3). 16 bits need longer steps than that.
+        self.usual_rung = min(round(math.log2(torch.finfo(coarsest).eps) / 3) - 1, -4)
+        self.count = 0
+        self._gain = 1.0
+        self._gradient_signs: Tensor | None = None
+
+    def probe(self, family: Family, rung: int) -> Reading | None:
+        """None if nothing could be measured: the line left the domain, or moved nothing."""
+        self.count += 1
+        line = self._line(family, rung)
+        evaluations = []
+        for index in range(POINTS):
+            if (evaluation := self.function(line.point(index))) is None:
+                return None
+            evaluations.append(evaluation)
+        changes = self._weighed_changes(family, evaluations)
+        if not changes:
+            return None
+        integral, third = torch.zeros_like(line.step), torch.zeros_like(line.step)
+        for weight, sign, multiple in zip(_SIMPSON, _THIRD_DIFFERENCE, _MULTIPLES, strict=True):
+            cotangents = {name: change.cotangent(multiple) for name, change in changes.items()}
+            if (gradient := evaluations.pop(0).pullback(cotangents)) is None:
+                return None
+            gradient = precision.widened(gradient)
+            integral.add_(gradient, alpha=weight / multiple)
+            third.add_(gradient, alpha=sign / multiple)
+        if not self._accept(third, integral, line, rung):
+            return None
+        reading = self._read(family, line, list(changes.values()), integral, third)
+        if family.direction == "random" and family.inputs is None and not family.outputs:
+            self._learn(integral)
+        return reading
+
+    def _line(self, family: Family, rung: int) -> Line:
+        like = self.terrain.like
+        support = family.inputs.mask(like) if family.inputs else None
+        if family.direction == "radial":
+            return self.terrain.radial_line(rung, support, self.dice)
+        if family.direction == "shift":
+            signs = torch.ones_like(like)
+        else:
+            signs = self.dice.uniform(like, -1.0, 1.0)
+            if family.direction == "aligned" and self._gradient_signs is not None:
+                signs.add_(self._gradient_signs, alpha=2)
+            signs.sign_()
+        return self.terrain.line(rung, signs, support, self.usual_rung, self.dice)
+
+    def _weighed_changes(
+        self, family: Family, evaluations: list[Evaluation]
+    ) -> dict[str, ResultChange]:
+        changes = {}
+        for name in family.results:
+            values = [e.values[name] for e in evaluations if name in e.values]
+            # A result's shape can depend on the values, as after a boolean mask.
+            if len(values) < POINTS or len({value.shape for value in values}) > 1:
+                return {}
+            region = family.outputs.get(name)
+            if values[0].numel() == 0 or (region and region.shape != values[0].shape):
+                continue
+            change = ResultChange(values)
+            if region:
+                change.weights.mul_(region.mask(change.weights))
+            if change.any_usable:
+                changes[name] = change
+        # Each result gets an equal say, so that a small one does not hide behind a large one.
+        sizes = {name: change.size() if len(changes) > 1 else 1 for name, change in changes.items()}
+        least = min((size for size in sizes.values() if size > 1e-30), default=1.0)
+        for name, change in changes.items():
+            balance = 2.0 ** -round(math.log2(max(sizes[name] / least, 1)))
+            change.weigh(self._gain * balance, family.direction == "aligned", self.dice)
+        return changes
+
+    def _accept(self, third: Tensor, integral: Tensor, line: Line, rung: int) -> bool:
+        """Whether the gradient is finite wherever the line moves. If not, learns from it."""
+        if math.isfinite(precision.norm(third)):
+            return True
+        broken = ~(third.isfinite() & integral.isfinite())
+        if not (broken & (line.step != 0)).any():
+            third.masked_fill_(broken, 0.0)
+            integral.masked_fill_(broken, 0.0)
+            return True
+        if self.coarsest == torch.float16:
+            self._gain = max(self._gain / 16, _FLOAT16_GAINS[0])
+        if rung <= self.usual_rung and not broken.all():
+            self.terrain.freeze(broken)
+        return False
+
+    def _learn(self, integral: Tensor) -> None:
+        self._gradient_signs = integral.sign().to(torch.int8)
+        if self.coarsest == torch.float16:
+            typical = precision.norm(integral) / math.sqrt(integral.numel())
+            if typical < _FLOAT16_SMALL:
+                self._gain = min(self._gain * 2.0**5, _FLOAT16_GAINS[1])
+
+    def _read(
+        self,
+        family: Family,
+        line: Line,
+        changes: list[ResultChange],
+        integral: Tensor,
+        third: Tensor,
+    ) -> Reading | None:
+        distance = float(line.step.abs().sum())
+        if distance == 0:
+            return None
+        terms, spoil = integral * line.step, third.mul_(line.step)
+        measured = math.fsum(float(change.change.sum()) for change in changes)
+        claimed = float(terms.sum())
+        forward_size = math.hypot(*(precision.norm(change.change) for change in changes))
+        backward_size, spoil_size = precision.norm(terms), precision.norm(spoil)
+
+        info = torch.finfo(self.coarsest)
+        rounding = math.hypot(*(change.rounding() for change in changes))
+        noise = math.hypot(
+            max(math.hypot(*(change.noise() for change in changes)), rounding),
+            _NOISE_PER_THIRD_DIFFERENCE * max(spoil_size, abs(float(spoil.sum()))),
+            info.tiny * info.eps * distance,  # A subnormal gradient is rounded, all one way.
+        )
+        coherent = family.direction == "aligned"
+        signal = max(forward_size, backward_size)
+        if coherent:
+            signal = max(signal, abs(measured), abs(claimed))
+        # A backward that is noisier than its dtype computes in less, and is granted as much.
+        grain = spoil_size / backward_size if backward_size else 0.0
+        allowance = max(
+            precision.allowance(self.coarsest), min(grain, precision.COARSEST_ALLOWANCE)
+        )
+        bias = sum(change.alignment_bias() for change in changes) if coherent else 0.0
+        if not math.isfinite(measured + claimed + noise + signal + bias):
+            return None
+        cotangent_size = math.hypot(*(precision.norm(change.weights) for change in changes))
+        length = precision.norm(line.step) if family.direction == "random" else distance
+        return Reading(
+            measured=measured,
+            claimed=claimed,
+            signal=signal,
+            noise=noise,
+            rounding=rounding,
+            slack=allowance * signal + bias,
+            coherent=coherent,
+            lever=length * self._gain,
+            travel=3 * float(line.step.sum()) * self._gain,
+            forward_flat=forward_size == 0,
+            backward_zero=backward_size == 0,
+            backward_noisy=spoil_size >= backward_size / 2,
+            faint=signal < 4 * info.eps * cotangent_size,
+        )

@@ -1,0 +1,275 @@
+"""Decides whether the gradient of one input is right, within a fixed number of probes."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from opvet._numerics import confirmation, precision, region
+from opvet._numerics.confirmation import Mismatch, Refuted
+from opvet._numerics.probe import POINTS, Family, Prober
+from opvet._numerics.reading import Reading, pooled_noise
+
+# A passing input takes at most 150 forward and backward passes, six of them outside the survey.
+_MOST_PROBES = (150 - 6) // POINTS
+_TOP_RUNG = 1
+# Results beyond this many share their dense probes.
+_MOST_GROUPS = 3
+# Faults at an edge are large, so its probes stop tuning the step at this noise over signal.
+_EDGE_BLUR = 0.03
+# A random probe hits when |error * normal| passes its threshold: 84 times in 100 at five times it.
+_RANDOM_MARGIN = 5
+# An aligned probe needs room for a neighbouring rung, with up to twice the noise, to hit as well.
+_ALIGNED_MARGIN = 2.5
+# A pass that could miss a gradient of half the size is no verdict.
+_WORST_USEFUL = 0.5
+# Steps of forward below this rung could be the rounding of a hidden 16-bit intermediate.
+_FINE_STAIRCASE = -4
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The smallest relative errors that would have been seen. Infinite where none is claimed."""
+
+    scale: float = 0.0  # Of the whole gradient.
+    scattered: float = 0.0  # Of any pattern, by its norm.
+    edge: float = 0.0  # In a first or last element or slice, relative to the norm of both ends.
+
+    @property
+    def constant(self) -> bool:
+        """Forward does not depend on the input, and backward says so."""
+        return self == Agreement()
+
+    def weakest(self, other: "Agreement") -> "Agreement":
+        return Agreement(*map(max, dataclasses.astuple(self), dataclasses.astuple(other)))
+
+
+@dataclass(frozen=True)
+class Undecided:
+    reason: str
+
+
+Verdict = Agreement | Mismatch | Undecided
+
+
+class _Found(Exception):
+    def __init__(self, mismatch: Mismatch) -> None:
+        self.mismatch = mismatch
+
+
+def survey(prober: Prober, shapes: Mapping[str, tuple[int, ...]]) -> Verdict:
+    """`shapes` are those of the differentiable results."""
+    if not prober.terrain.movable:
+        return Undecided("it has no finite element to move")
+    try:
+        return _Survey(prober, shapes).run()
+    except _Found as found:
+        return found.mismatch
+
+
+def screen(prober: Prober, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """A few probes, for a variation. True if nothing looks wrong."""
+    results = tuple(shapes)
+    families = [Family("random", results), Family("random", results), Family("radial", results)]
+    return not prober.terrain.movable or not any(
+        (reading := prober.probe(family, prober.usual_rung)) and reading.hit for family in families
+    )
+
+
+class _Survey:
+    def __init__(self, prober: Prober, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self.prober, self.shapes = prober, shapes
+        lowest = round(math.log2(torch.finfo(prober.terrain.dtype).eps)) - 3
+        self.ladder = range(lowest, _TOP_RUNG + 1)
+        self.trusted = self.ladder  # Shrinks when some step lengths prove misleading.
+        self.doubt: str | None = None
+        self.allowance = precision.allowance(prober.coarsest)
+        self.budget = prober.count + _MOST_PROBES
+
+    def run(self) -> Verdict:
+        names = tuple(self.shapes)
+        groups = [names[i::_MOST_GROUPS] for i in range(min(len(names), _MOST_GROUPS))]
+        tries = 5 - len(groups)
+        total, undecided, rung = Agreement(), None, self.prober.usual_rung
+        for group in groups:
+            verdict, rung = self._dense(group, rung, tries)
+            if isinstance(verdict, Undecided):
+                of = f"through {', '.join(group)}, " if len(groups) > 1 else ""
+                undecided = undecided or Undecided(of + verdict.reason)
+            else:
+                total = total.weakest(verdict)
+        if not total.constant or undecided:
+            total = dataclasses.replace(total, edge=self._directed(names, rung))
+        return Undecided(self.doubt) if self.doubt else undecided or total
+
+    def _dense(
+        self, results: tuple[str, ...], start: int, tries: int
+    ) -> tuple[Agreement | Undecided, int]:
+        rung, random = self._tune(Family("random", results), start, self.allowance, tries)
+        if not random:
+            return Undecided("no step stays where the results and the gradient are finite"), start
+        if all(reading.signal == 0 for reading in random):
+            return Agreement(), start
+        self._top_up(Family("random", results), rung, random, 3)
+        aligned_rung, aligned = self._tune(
+            Family("aligned", results), rung, self.allowance / 10, tries
+        )
+        self._top_up(Family("aligned", results), aligned_rung, aligned, 2)
+
+        scattered = _RANDOM_MARGIN * _resolution(random) * math.sqrt(len(results))
+        scale = min(_aligned_resolution(aligned) * len(results), scattered)
+        if scale <= _WORST_USEFUL:
+            # Relative to the larger of the two sides, so a gradient that is too large needs more.
+            return Agreement(scale / (1 - scale), _claim(scattered)), rung
+        if all(reading.backward_noisy and reading.blur > 1 / 4 for reading in random + aligned):
+            if all(reading.noise < 32 * reading.rounding for reading in random):
+                return Agreement(), start  # Both sides are zero but for rounding.
+        if all(reading.noise < 2 * reading.rounding for reading in random):
+            return Undecided("the results change by too little to show in their dtype"), rung
+        return Undecided("kinks, jumps or noise hide the slope at every step length"), rung
+
+    def _directed(self, results: tuple[str, ...], start: int) -> float:
+        weakest = 0.0
+        for family in self._directed_families(results):
+            rung, readings = self._tune(family, start, _EDGE_BLUR, tries=3)
+            seen = [reading for reading in readings if reading.signal]
+            if seen:
+                self._top_up(family, rung, seen, 2)
+            if family.inputs or family.outputs:
+                # A fault at one end of one result is diluted by the others in the region.
+                boxes = len(family.inputs.boxes) / 2 if family.inputs else 1
+                dilution = math.sqrt(boxes * len(results))
+                if seen:
+                    weakest = max(weakest, 2 * _RANDOM_MARGIN * dilution * _resolution(seen))
+                elif not readings:
+                    weakest = math.inf
+        return _claim(weakest)
+
+    def _directed_families(self, results: tuple[str, ...]) -> Iterator[Family]:
+        shape = self.prober.shape
+        yield Family("radial", results)
+        if math.prod(shape) > 1:
+            yield Family("shift", results)
+        if math.prod(shape) > 2:
+            yield Family("random", results, region.corners(shape))
+        if sum(size > 1 for size in shape) > 1:
+            yield from (Family("random", results, edge) for edge in region.edges(shape, 3))
+        # A weight's gradient that leaves out the last row of the batch is wrong everywhere, faintly.
+        edges = {name: region.edges(self.shapes[name], 2) for name in results}
+        for index in range(2):
+            outputs = {name: found[index] for name, found in edges.items() if index < len(found)}
+            if outputs:
+                yield Family("random", tuple(outputs), outputs=outputs)
+
+    def _tune(
+        self, family: Family, start: int, blur: float, tries: int
+    ) -> tuple[int, list[Reading]]:
+        """Looks for the step length with the least noise over signal."""
+        tried: dict[int, Reading | None] = {}
+        rung: int | None = min(max(start, self.trusted[0]), self.trusted[-1])
+        while rung is not None and len(tried) < tries and self.prober.count < self.budget:
+            trusted = self.trusted
+            tried[rung] = reading = self._take(family, rung)
+            if self.trusted != trusted:
+                tried = {r: found for r, found in tried.items() if r in self.trusted}
+                rung = min(max(rung, self.trusted[0]), self.trusted[-1])
+            elif reading and reading.blur <= blur:
+                break
+            else:
+                rung = _next_rung(tried, blur, self.trusted)
+        valid = {rung: reading for rung, reading in tried.items() if reading}
+        if not valid:
+            return start, []
+        best = min(valid, key=lambda rung: valid[rung].blur)
+        # A staircase with a zero gradient: long steps see its jumps, and short ones nothing.
+        flat = [rung for rung, reading in valid.items() if reading.signal == 0]
+        if flat and family.direction == "random" and all(r.backward_zero for r in valid.values()):
+            best = flat[0] if family.inputs is None or valid[best].blur > blur else best
+        return best, [valid[best]]
+
+    def _top_up(self, family: Family, rung: int, readings: list[Reading], count: int) -> None:
+        for _ in range(count - len(readings)):
+            within = self.prober.count < self.budget and rung in self.trusted
+            if within and (reading := self._take(family, rung)) and rung in self.trusted:
+                readings.append(reading)
+
+    def _take(self, family: Family, rung: int) -> Reading | None:
+        """One probe. A hit is followed up at once."""
+        reading = self.prober.probe(family, rung)
+        if not (reading and reading.hit):
+            return reading
+        if not (mismatch := confirmation.repeat(self.prober, family, rung)):
+            # The noise was underestimated, and the residual is the better estimate of it.
+            return dataclasses.replace(reading, noise=abs(reading.residual) / 2)
+        before = self.prober.count
+        outcome = confirmation.cross_examine(self.prober, mismatch, self.ladder)
+        if isinstance(outcome, Mismatch):
+            raise _Found(outcome)
+        if isinstance(outcome, Refuted):
+            self._distrust(rung, outcome)
+            self.budget += self.prober.count - before
+        else:
+            self.doubt = outcome.reason
+        return None
+
+    def _distrust(self, rung: int, refuted: Refuted) -> None:
+        if refuted.flat and refuted.finest_support <= _FINE_STAIRCASE:
+            self.doubt = (
+                "backward gives zero, and forward moves in fine steps: if those are the rounding "
+                "of an intermediate, the gradient is missing"
+            )
+        if refuted.rung not in self.trusted:
+            self.doubt = self.doubt or "forward and backward agree at some step lengths only"
+        elif refuted.rung > rung:
+            self.trusted = range(refuted.rung, self.trusted.stop)
+        else:
+            self.trusted = range(self.trusted.start, refuted.rung + 1)
+
+
+def _next_rung(tried: Mapping[int, Reading | None], blur: float, trusted: range) -> int | None:
+    valid = {rung: reading for rung, reading in tried.items() if reading}
+    if not valid:
+        candidates = [min(tried) - 3, max(tried) + 2]
+    elif all(reading.signal == 0 for reading in valid.values()):
+        candidates = [0]  # One long step, in case the change is lost in rounding.
+    else:
+        best = min(valid, key=lambda rung: valid[rung].blur)
+        reading = valid[best]
+        octaves = math.ceil(math.log2(min(reading.blur, 1) / blur))
+        # Rounding falls in proportion to the step; curvature grows with its square.
+        up, down = best + min(max(octaves, 1), 5), best - min(max((octaves + 1) // 2, 1), 5)
+        above = min((rung for rung in tried if rung > best), default=None)
+        below = max((rung for rung in tried if rung < best), default=None)
+        up = up if above is None else (best + above) // 2
+        down = down if below is None else (best + below + 1) // 2
+        rounding_bound = reading.noise < 3 * reading.rounding
+        candidates = [up, down] if rounding_bound or (below and not above) else [down, up]
+    clamped = (min(max(rung, trusted[0]), trusted[-1]) for rung in candidates)
+    return next((rung for rung in clamped if rung not in tried), None)
+
+
+def _resolution(readings: list[Reading]) -> float:
+    """The threshold of a hit, relative to the signal."""
+    least = pooled_noise(readings)
+    signal = statistics.median(reading.signal for reading in readings)
+    return max(r.threshold(least) for r in readings) / signal if signal else math.inf
+
+
+def _aligned_resolution(readings: list[Reading]) -> float:
+    if not all(reading.signal for reading in readings):
+        return math.inf
+    return max(
+        (
+            (reading.threshold(_ALIGNED_MARGIN * reading.noise) + abs(reading.residual))
+            / reading.signal
+            for reading in readings
+        ),
+        default=math.inf,
+    )
+
+
+def _claim(error: float) -> float:
+    return error if error <= 1 else math.inf

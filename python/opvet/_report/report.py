@@ -1,0 +1,37 @@
+"""What every entry point returns."""
+
+from dataclasses import dataclass
+
+from opvet._model.finding import Finding
+from opvet._model.result import Result
+from opvet._report import json_format, text_format
+
+
+@dataclass(frozen=True)
+class Report:
+    """The findings of a run, and how each check ended."""
+
+    findings: list[Finding]
+    results: list[Result]
+    strict: bool = False
+
+    @property
+    def ok(self) -> bool:
+        """No error. Under `strict`, no warning and no inconclusive result either."""
+        if self.strict:
+            return not self.findings and all(r.status != "inconclusive" for r in self.results)
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def to_json(self) -> str:
+        return json_format.render(self.findings, self.results, self.ok)
+
+    def __str__(self) -> str:
+        return text_format.render(self.findings, self.results, self.ok)
+
+
+class CheckFailed(AssertionError):
+    """Raised when a report is not ok. Its message is the report."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report

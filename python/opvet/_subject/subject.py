@@ -1,0 +1,146 @@
+"""The thing under test, made repeatable: every run starts from the same state, on fresh copies."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opvet._hooks import tree
+from opvet._model.errors import OpvetError
+from opvet._subject import modules
+from opvet._subject.copies import Copy, copy_all
+from opvet._subject.identity import identify
+from opvet._subject.modules import ModuleState
+from opvet._subject.randomness import RandomState
+from opvet._subject.sample import Sample
+
+
+class Raised(Exception):
+    """The operator raised. Its own exception is `error`."""
+
+    def __init__(self, error: Exception) -> None:
+        lines = str(error).strip().splitlines()
+        super().__init__(type(error).__name__ + (f": {lines[0]}" if lines else ""))
+        self.error = error
+
+
+class ForwardRaised(Raised):
+    pass
+
+
+class BackwardRaised(Raised):
+    pass
+
+
+@contextlib.contextmanager
+def blaming(kind: type[Raised]) -> Iterator[None]:
+    """Marks what the enclosed code raises as the operator's doing."""
+    try:
+        yield
+    except (OpvetError, Raised):
+        raise
+    except Exception as error:
+        raise kind(error) from error
+
+
+@dataclass(frozen=True)
+class Run:
+    """One forward, and the way to its backward."""
+
+    inputs: Mapping[str, Copy]
+    output: Any
+    # The tensors in the output, and the inputs that autograd saw overwritten, as "x (written)".
+    results: Mapping[str, Tensor]
+    state: ModuleState
+
+    @property
+    def differentiable(self) -> dict[str, Tensor]:
+        return {name: result for name, result in self.results.items() if result.requires_grad}
+
+    def backward(
+        self,
+        cotangents: Mapping[str, Tensor],
+        wrt: Sequence[str],
+        *,
+        retain_graph: bool = False,
+        create_graph: bool = False,
+    ) -> dict[str, Tensor | None]:
+        """The gradients of the inputs `wrt`. Backward gets the cotangents themselves, uncopied."""
+        with self.state.applied(), blaming(BackwardRaised):
+            gradients = torch.autograd.grad(
+                [self.results[name] for name in cotangents],
+                [self.inputs[name].leaf for name in wrt],
+                list(cotangents.values()),
+                retain_graph=retain_graph or create_graph,
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+        return dict(zip(wrt, gradients, strict=True))
+
+
+class Subject:
+    def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], seed: int) -> None:
+        self.identity = identify(fn, args, kwargs)
+        self.name = self.identity.name
+        self.backward_location = self.identity.backward_location or self.identity.location
+        names, module = self.identity.argument_names, self.identity.module
+        # A parameter that is called like an argument is told apart as `self.weight`.
+        self._module_tensors = {
+            f"self.{name}" if name in names or name in kwargs else name: tensor
+            for name, tensor in (modules.own_tensors(module) if module is not None else {}).items()
+        }
+        self.example = Sample.of(names, args, kwargs, self._module_tensors)
+        reachable = [module, *self.example.values.values()]
+        if module is None and self.identity.operator is None:
+            reachable += modules.captured_by(fn)
+        self._modules = [value for value in reachable if isinstance(value, nn.Module)]
+        self._stateful = [*reachable, *(p for m in self._modules for p in m.parameters())]
+        self._random = RandomState.seeded(seed, self._stateful)
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """Encloses all runs. Afterwards the random generators are as they were."""
+        with (
+            RandomState(self._stateful).restored_after(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            yield
+
+    def run(self, sample: Sample, inputs: Mapping[str, Copy] | None = None) -> Run:
+        """Calls the operator on `inputs`, by default fresh copies of the sample's tensors."""
+        inputs = copy_all(sample.tensors) if inputs is None else inputs
+        tensors = {name: copy.tensor for name, copy in inputs.items()}
+        histories = {name: tensor.grad_fn for name, tensor in tensors.items()}
+        with blaming(ForwardRaised):
+            output, state = self.call(sample.replace(tensors))
+        results = tree.tensors_in(output, "result")
+        returned = set(map(id, results.values()))
+        for name, tensor in tensors.items():
+            if id(tensor) not in returned and _history_changed(tensor, histories[name]):
+                results[f"{name} (written)"] = tensor
+        return Run(inputs, output, results, state)
+
+    def call(self, sample: Sample, fn: Callable[..., Any] | None = None) -> tuple[Any, ModuleState]:
+        """Calls the operator, or `fn` in its place, on the sample's very tensors."""
+        before = ModuleState(self._modules)
+        # The buffers of modules that are merely within reach are no inputs, yet must not change.
+        lent = {id(b): b.clone() for module in self._bystanders() for b in module.buffers()}
+        lent.update((id(t), sample.values[name]) for name, t in self._module_tensors.items())
+        args, kwargs = sample.arguments()
+        self._random.restore()
+        try:
+            before.substitute(lent)
+            return (fn or self.identity.call)(*args, **kwargs), ModuleState(self._modules)
+        finally:
+            before.restore()
+
+    def _bystanders(self) -> list[nn.Module]:
+        return [module for module in self._modules if module is not self.identity.module]
+
+
+def _history_changed(tensor: Tensor, before: Any) -> bool:
+    return tensor.requires_grad and tensor.grad_fn is not before

@@ -1,0 +1,56 @@
+"""Every private torch name that opvet uses.
+
+`_torch_private.tree_flatten` resolves on first use, and raises a clear error if this release of
+torch has moved it. A test resolves every entry.
+"""
+
+import pkgutil
+from typing import Any
+
+import torch
+
+from opvet._model.errors import OpvetError
+
+NAMES = {
+    # Nested containers.
+    "tree_flatten_with_path": "torch.utils._pytree:tree_flatten_with_path",
+    "tree_unflatten": "torch.utils._pytree:tree_unflatten",
+    "keystr": "torch.utils._pytree:keystr",
+    # Operators.
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "CUSTOM_OPS": "torch._library.custom_ops:OPDEFS",
+    "resolve_packet": "torch._C:_jit_resolve_packet",
+    # autograd.Function.
+    "BackwardCFunction": "torch.autograd.function:BackwardCFunction",
+    "FunctionBase": "torch._C:_FunctionBase",
+    # Tensors.
+    "neg_view": "torch:_neg_view",
+    "version_of": "torch._C:TensorBase._version.__get__",
+    "base_of": "torch._C:TensorBase._base.__get__",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    try:
+        value = globals()[name] = pkgutil.resolve_name(NAMES[name])
+    except (ImportError, AttributeError) as error:
+        raise _moved(NAMES[name]) from error
+    return value
+
+
+def attribute(owner: object, name: str) -> Any:
+    """A private attribute of one of torch's objects, such as an operator's `_schema`."""
+    try:
+        return getattr(owner, name)
+    except AttributeError as error:
+        raise _moved(f"{type(owner).__name__}.{name}") from error
+
+
+def _moved(name: str) -> OpvetError:
+    return OpvetError(
+        f"torch {torch.__version__} has no {name}, which opvet relies on. "
+        "Use a release of torch that this opvet supports, or a newer opvet."
+    )
