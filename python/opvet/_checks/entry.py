@@ -8,6 +8,7 @@ from opvet._model import catalogue
 from opvet._model.names import chosen_names
 from opvet._report.report import CheckFailed, Report
 from opvet._subject.subject import Subject
+from opvet._vary.kinds import KINDS
 
 _BAD = "bad argument to opvet.check"
 
@@ -20,6 +21,9 @@ def check(
     reference: Callable[..., Any] | None = None,
     only: Iterable[str] | None = None,
     ignore: Iterable[str] = (),
+    vary: bool | Iterable[str] = True,
+    fixed: Iterable[str | int] = (),
+    max_bytes: int | None = None,
     seed: int = 0,
     strict: bool = False,
     raise_exception: bool = True,
@@ -34,6 +38,10 @@ def check(
         reference: A plain implementation that takes the same arguments.
         only: The checks to run. All by default.
         ignore: Checks to skip, and codes of findings to waive.
+        vary: Whether to try variations of the example, or the kinds of variation to try.
+        fixed: Arguments, by name or position, that no variation may change.
+        max_bytes: The most that one variation's arguments and results may take. By default 64 MiB,
+            or three times the example's if that is more.
         seed: The same seed gives the same report.
         strict: Also fail on a warning or an inconclusive check.
         raise_exception: If false, a report that is not ok is returned like any other.
@@ -53,22 +61,47 @@ def check(
     _require(type(seed) is int, "seed", "an int", seed)
     if not 0 <= seed < 2**63:
         raise ValueError(f"{_BAD}: seed must be from 0 to 2**63 - 1, not {seed}")
+    _require(max_bytes is None or type(max_bytes) is int, "max_bytes", "an int", max_bytes)
+    if max_bytes is not None and max_bytes <= 0:
+        raise ValueError(f"{_BAD}: max_bytes must be positive, not {max_bytes}")
+    if isinstance(vary, bool):
+        vary = list(KINDS) if vary else []
+    varied = chosen_names(f"{_BAD}: vary", vary, "variation", KINDS)
     checks = list(runner.CHECKS)
     chosen = chosen_names(f"{_BAD}: only", checks if only is None else only, "check", checks)
     if not chosen:
         raise ValueError(f"{_BAD}: only names no check. Known: {', '.join(checks)}.")
     ignorable = [*checks, *catalogue.codes()]
+    subject = Subject(fn, args, keywords, seed)
     options = runner.Options(
         checks=tuple(name for name in checks if name in chosen),
         ignored=chosen_names(f"{_BAD}: ignore", ignore, "check or code", ignorable),
         reference=reference,
         seed=seed,
         strict=bool(strict),
+        variations=tuple(kind for kind in KINDS if kind in varied),
+        fixed=_fixed_leaves(subject, fixed),
+        max_bytes=max_bytes,
     )
-    report = runner.run(Subject(fn, args, keywords, seed), options)
+    report = runner.run(subject, options)
     if raise_exception and not report.ok:
         raise CheckFailed(report)
     return report
+
+
+def _fixed_leaves(subject: Subject, fixed: Iterable[str | int]) -> frozenset[str]:
+    """A nested argument can be named as a whole, or by one of its leaves, as in `state['h']`."""
+    entries = [fixed] if isinstance(fixed, str | int) else fixed
+    _require(isinstance(entries, Iterable), "fixed", "a list of names or positions", fixed)
+    positional, owners = subject.identity.argument_names, subject.example.owners
+    names = []
+    for entry in entries:
+        if type(entry) is int and not -len(positional) <= entry < len(positional):
+            raise ValueError(f"{_BAD}: fixed has position {entry}, and args only {len(positional)}")
+        names.append(positional[entry] if type(entry) is int else str(entry))
+    known = dict.fromkeys([*positional, *owners.values(), *owners])
+    chosen = chosen_names(f"{_BAD}: fixed", names, "argument", known)
+    return frozenset(leaf for leaf, owner in owners.items() if chosen & {leaf, owner})
 
 
 def _require(holds: bool, name: str, expected: str, value: object) -> None:

@@ -1,23 +1,35 @@
-"""Runs the chosen checks on a subject, and gathers the report."""
+"""Runs the chosen checks on the example and on its variations, and gathers the report."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from opvet._checks import alias, gradient, mutation
-from opvet._checks.trial import Outcome, Trial
-from opvet._model.errors import ExampleRejected
-from opvet._model.finding import Finding
-from opvet._model.result import Result
-from opvet._report.report import Report
-from opvet._subject.subject import ForwardRaised, Subject
+from torch import Tensor
 
+from opvet._checks import alias, gradient, last_words, mutation
+from opvet._checks.ledger import Ledger
+from opvet._checks.trial import Outcome, Trial
+from opvet._model.attempt import Attempt
+from opvet._model.errors import ExampleRejected
+from opvet._report.report import Report
+from opvet._subject.copies import is_plain
+from opvet._subject.subject import ForwardRaised, Subject
+from opvet._vary.kinds import KINDS
+from opvet._vary.variation import Origin, Variation
+
+# In the order in which they run on the example, causes before their symptoms: mutation, alias,
+# memory, backward, state, layout, gradient, reference, transforms, compile.
 CHECKS: Mapping[str, Callable[[Trial], Outcome]] = {
     "mutation": mutation.run,
     "alias": alias.run,
     "gradient": gradient.run,
 }
+
+# Without max_bytes, a variation may take this much, or this many times the example if that is more.
+_DEFAULT_BYTES = 64 << 20
+_DEFAULT_GROWTH = 3
 
 
 @dataclass(frozen=True)
@@ -27,24 +39,30 @@ class Options:
     reference: Callable[..., Any] | None
     seed: int
     strict: bool
+    variations: tuple[str, ...] = ()
+    fixed: frozenset[str] = frozenset()  # Leaves of the arguments.
+    max_bytes: int | None = None
 
 
 def run(subject: Subject, options: Options) -> Report:
-    trial = Trial(subject, subject.example, options.seed, options.reference)
-    findings: list[Finding] = []
-    results = []
-    with subject.session():
-        _try_example(trial)
+    example = Trial(
+        subject, subject.example, options.seed, options.reference, replay_options=_replay(options)
+    )
+    ledger = Ledger(options.ignored)
+    with subject.session(), last_words.enabled():
+        _try_example(example)
         for check in options.checks:
-            outcome = _run_check(check, trial, options)
-            findings += outcome.findings
-            results.append(Result(subject.name, check, outcome.status, outcome.detail))
-    return Report(findings, results, options.strict)
+            reason = "ignored" if check in options.ignored else ledger.reason_to_skip(check, None)
+            outcome = Outcome("skipped", reason) if reason else _run_check(check, example)
+            ledger.add(check, example, outcome)
+        attempts = list(_try_variations(example, options, ledger))
+    results = [ledger.result(subject.name, check) for check in options.checks]
+    return Report(ledger.findings(), results, options.strict, attempts)
 
 
 def _try_example(trial: Trial) -> None:
     try:
-        _ = trial.observation
+        last_words.while_saying(_running(trial, "forward"), lambda: trial.observation)
     except ForwardRaised as raised:
         raise ExampleRejected(
             f"{trial.subject.name} itself rejected the example, so nothing was checked. "
@@ -52,24 +70,67 @@ def _try_example(trial: Trial) -> None:
         ) from raised.error
 
 
-def _run_check(check: str, trial: Trial, options: Options) -> Outcome:
-    if check in options.ignored:
-        return Outcome("skipped", "ignored")
+def _try_variations(example: Trial, options: Options, ledger: Ledger) -> Iterator[Attempt]:
+    subject, results = example.subject, example.observation.run.results
+    origin = Origin(subject, example.sample, results, options.fixed, options.seed)
+    size = _bytes_of([*example.sample.tensors.values(), *results.values()])
+    budget = options.max_bytes or max(_DEFAULT_BYTES, _DEFAULT_GROWTH * size)
+    active = [check for check in options.checks if check not in options.ignored]
+    for kind in options.variations:
+        if all(ledger.reason_to_skip(check, None) for check in active):
+            return
+        deriving = f"opvet was running {subject.name} to derive the variation {kind}"
+        for variation in last_words.while_saying(deriving, partial(list, KINDS[kind](origin))):
+            checks = [check for check in variation.checks if check in active]
+            if not checks:
+                continue
+            attempt = partial(Attempt, subject.name, kind, variation.description)
+            reasons = [ledger.reason_to_skip(check, variation) for check in checks]
+            if all(reasons):
+                yield attempt("skipped", reasons[0] or "")
+            elif variation.growth * size > budget:
+                yield attempt("skipped", f"over the budget of {budget} bytes")
+            elif refusal := _try_variation(example, variation, checks, ledger):
+                yield attempt("refused", refusal)
+            else:
+                yield attempt("tried")
+
+
+def _try_variation(
+    example: Trial, variation: Variation, checks: list[str], ledger: Ledger
+) -> str | None:
+    """What the operator raised, if it refuses the variation."""
+    trial = dataclasses.replace(
+        example, sample=variation.make(), variation=variation, origin=example
+    )
     try:
-        outcome = CHECKS[check](trial)
+        last_words.while_saying(_running(trial, "forward"), lambda: trial.observation)
+    except ForwardRaised as raised:
+        return str(raised)
+    for check in checks:
+        if not ledger.reason_to_skip(check, variation):
+            ledger.add(check, trial, _run_check(check, trial))
+    return None
+
+
+def _run_check(check: str, trial: Trial) -> Outcome:
+    message = _running(trial, f"the {check} check")
+    try:
+        return last_words.while_saying(message, partial(CHECKS[check], trial))
     except ForwardRaised as raised:
         return Outcome("inconclusive", f"the example was accepted once, and then raised {raised}")
-    distinct = {(f.code, f.subject, f.argument): f for f in reversed(outcome.findings)}
-    replay = f'opvet.check(fn, args, only=["{check}"], seed={options.seed})'
-    kept = tuple(
-        dataclasses.replace(finding, replay=replay)
-        for finding in reversed(distinct.values())
-        if finding.code not in options.ignored
-    )
-    if errors := {finding.code: None for finding in kept if finding.severity == "error"}:
-        return Outcome("failed", ", ".join(errors), kept)
-    if waived := {
-        finding.code: None for finding in outcome.findings if finding.severity == "error"
-    }:
-        return Outcome("skipped", f"found and ignored: {', '.join(waived)}", kept)
-    return dataclasses.replace(outcome, findings=kept)
+
+
+def _running(trial: Trial, what: str) -> str:
+    varied = trial.variation
+    where = f"the variation {varied.name}: {varied.description}" if varied else "the example"
+    return f"opvet was running {what} of {trial.subject.name} on {where}"
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if is_plain(tensor))
+
+
+def _replay(options: Options) -> str:
+    fixed = f"fixed={sorted(options.fixed)}, " if options.fixed else ""
+    return fixed + (f"max_bytes={options.max_bytes}, " if options.max_bytes else "")

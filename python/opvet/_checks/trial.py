@@ -13,6 +13,7 @@ from opvet._numerics.dice import Dice
 from opvet._subject.observation import Observation, observe
 from opvet._subject.sample import Sample
 from opvet._subject.subject import Subject
+from opvet._vary.variation import Variation
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Trial:
     sample: Sample
     seed: int
     reference: Callable[..., Any] | None = None
+    variation: Variation | None = None  # None on the example.
+    origin: "Trial | None" = None  # On a variation, the trial of the example.
+    replay_options: str = ""  # The further options that a replay needs, as source text.
 
     @functools.cached_property
     def observation(self) -> Observation:

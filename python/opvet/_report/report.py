@@ -1,7 +1,8 @@
 """What every entry point returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from opvet._model.attempt import Attempt
 from opvet._model.finding import Finding
 from opvet._model.result import Result
 from opvet._report import json_format, text_format
@@ -9,11 +10,12 @@ from opvet._report import json_format, text_format
 
 @dataclass(frozen=True)
 class Report:
-    """The findings of a run, and how each check ended."""
+    """The findings of a run, how each check ended, and what became of each variation."""
 
     findings: list[Finding]
     results: list[Result]
     strict: bool = False
+    variations: list[Attempt] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -23,10 +25,10 @@ class Report:
         return all(finding.severity != "error" for finding in self.findings)
 
     def to_json(self) -> str:
-        return json_format.render(self.findings, self.results, self.ok)
+        return json_format.render(self.findings, self.results, self.ok, self.variations)
 
     def __str__(self) -> str:
-        return text_format.render(self.findings, self.results, self.ok)
+        return text_format.render(self.findings, self.results, self.ok, self.variations)
 
 
 class CheckFailed(AssertionError):
