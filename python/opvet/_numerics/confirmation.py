@@ -4,6 +4,7 @@ A wrong gradient shows again on fresh lines, and at other step lengths in propor
 Noise does not come again. Jumps, hidden rounding and curvature do, but vanish at some step length.
 """
 
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -61,11 +62,12 @@ def cross_examine(
 ) -> Mismatch | Refuted | Unconfirmed:
     """Asks the other step lengths."""
     slope = statistics.median(abs(r.residual) / r.lever for r in mismatch.readings)
+    share = statistics.median(abs(r.residual) / r.signal for r in hits(mismatch.readings))
     supporting = []
     for rung in (mismatch.rung + offset for offset in _LADDER):
         if rung not in rungs:
             continue
-        clean, against = _ask(prober, mismatch.family, rung, slope)
+        clean, against = _ask(prober, mismatch.family, rung, slope, share)
         if len(clean) >= _CLEAN_TO_REFUTE:
             flat = all(reading.signal == 0 for reading in clean)
             return Refuted(rung, flat, min([mismatch.rung, *supporting]))
@@ -73,24 +75,32 @@ def cross_examine(
             supporting += [rung] * any(not (r.faint and r.forward_flat) for r in against)
     if not supporting:
         return Unconfirmed(
-            "forward and backward disagree at one step length, and no other can tell"
+            "forward and backward disagree at one step length, and no other tells"
         )
     return mismatch
 
 
 def _ask(
-    prober: Prober, family: Family, rung: int, slope: float
+    prober: Prober, family: Family, rung: int, slope: float, share: float
 ) -> tuple[list[Reading], list[Reading]]:
-    """The readings that would have shown the error and did not, and those that did."""
+    """The readings that would have shown the error and did not, and those that did.
+
+    The error is `slope` for each unit of step, and `share` of the signal.
+    """
+
+    def expected(reading: Reading) -> float:
+        return min(slope * reading.lever, share * reading.signal or math.inf)
+
     readings: list[Reading] = []
-    clean: list[Reading] = []
     for taken in range(1, _MOST_PER_RUNG + 1):
         if reading := prober.probe(family, rung):
             readings.append(reading)
-            expected = slope * reading.lever
-            if HIT * reading.noise < expected and abs(reading.residual) < expected / 2:
-                clean.append(reading)
-        against = [r for r in hits(readings) if abs(r.residual) >= slope * r.lever / 2]
+        clean = [
+            r
+            for r in readings
+            if HIT * r.noise + r.bias < expected(r) and abs(r.residual) < expected(r) / 2
+        ]
+        against = [r for r in hits(readings) if abs(r.residual) >= expected(r) / 2]
         mute = taken >= 3 and not clean and not against
         if mute or len(clean) >= _CLEAN_TO_REFUTE or len(against) >= _HITS_TO_SUPPORT:
             break

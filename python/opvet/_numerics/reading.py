@@ -19,7 +19,8 @@ class Reading:
     signal: float  # The size that a change of this kind has; errors are relative to it.
     noise: float  # The measured uncertainty of their difference.
     rounding: float  # The part of `noise` that rounding the result must cause.
-    slack: float  # A difference that is granted outright.
+    slack: float  # The systematic difference that rounding in backward may cause.
+    bias: float  # The most that the probe itself can lean to one side.
     coherent: bool  # The elements' changes add up, rather than cancel at random.
     lever: float  # What a true error's residual is proportional to: step times cotangent.
     travel: float  # The signed sum of the steps, times the cotangent's gain.
@@ -34,8 +35,10 @@ class Reading:
 
     def threshold(self, least_noise: float = 0.0) -> float:
         noise = HIT * max(self.noise, least_noise)
-        # A bias scales a random sum by a random amount, and so adds to the noise in quadrature.
-        return noise + self.slack if self.coherent else math.hypot(noise, 1.5 * self.slack)
+        if self.coherent:
+            return noise + self.slack + self.bias
+        # A random sum has a random size, and so has a fixed share of it.
+        return math.hypot(noise, 1.5 * self.slack)
 
     @property
     def hit(self) -> bool:
@@ -44,7 +47,7 @@ class Reading:
     @property
     def blur(self) -> float:
         """Noise over signal."""
-        return self.noise / self.signal if self.signal else math.inf
+        return (self.noise + self.bias / HIT) / self.signal if self.signal else math.inf
 
 
 def pooled_noise(readings: Sequence[Reading]) -> float:

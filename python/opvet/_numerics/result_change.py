@@ -14,8 +14,8 @@ from opvet._numerics.dice import Dice
 _NOISE_PER_THIRD_DIFFERENCE = 0.45
 # Two roundings, each uniform in a spacing that averages 0.72 eps |y|: 0.72 sqrt(2 / 12).
 _ROUNDING_PER_EPS = 0.3
-# An element has jumped when its third difference is this many times the usual one, and more than
-# a quarter of its change. The upper quartile of normal magnitudes is 1.15 deviations.
+# An element has met a jump or a kink when its third difference is this many times the usual one,
+# and over a sixteenth of its change. The upper quartile of normal magnitudes is 1.15 deviations.
 _OUTLIER = 8
 # Elements beyond this many upper quartiles are weighted down, lest a pole drown all the rest.
 _LARGEST_WEIGHED_IN_FULL = 4
@@ -41,7 +41,7 @@ class ResultChange:
         info = torch.finfo(self.dtype)
         self._rounding = (magnitude + info.tiny).mul_(_ROUNDING_PER_EPS * info.eps)
         usual = _OUTLIER * precision.quantile(third, 0.75)
-        limit = torch.maximum(self._rounding * _OUTLIER + usual, self.change.abs().div_(4))
+        limit = torch.maximum(self._rounding * _OUTLIER + usual, self.change.abs().div_(16))
         usable &= third <= limit
         self._noise = third.mul_(_NOISE_PER_THIRD_DIFFERENCE)
         self._repeats = _repeats(magnitude)
@@ -84,8 +84,8 @@ class ResultChange:
     def rounding(self) -> float:
         """The least noise, which the third difference misses when a change is under one spacing.
 
-        Elements that do not move are mostly independent of the step, and exact. Those that do
-        depend on it move now and then, and so show their noise, unless they are copies of one value.
+        Elements that do not move are mostly independent of the step, and exact. Those that depend
+        on it move now and then, and so show their noise, unless they are copies of one value.
         """
         moved = precision.norm(self._rounding * (self.change != 0))
         unseen = float(self._rounding.max()) * math.sqrt(_UNSEEN_MOVES * self._repeats)

@@ -19,7 +19,7 @@ _TOP_RUNG = 1
 # Results beyond this many share their dense probes.
 _MOST_GROUPS = 3
 # Faults at an edge are large, so its probes stop tuning the step at this noise over signal.
-_EDGE_BLUR = 0.03
+_EDGE_BLUR = 0.02
 # A random probe hits when |error * normal| passes its threshold: 84 times in 100 at five times it.
 _RANDOM_MARGIN = 5
 # An aligned probe needs room for a neighbouring rung, with up to twice the noise, to hit as well.
@@ -36,7 +36,7 @@ class Agreement:
 
     scale: float = 0.0  # Of the whole gradient.
     scattered: float = 0.0  # Of any pattern, by its norm.
-    edge: float = 0.0  # In a first or last element or slice, relative to the norm of both ends.
+    edge: float = 0.0  # In a first or last element or slice, relative to a typical one.
 
     @property
     def constant(self) -> bool:
@@ -82,7 +82,7 @@ def screen(prober: Prober, shapes: Mapping[str, tuple[int, ...]]) -> bool:
 class _Survey:
     def __init__(self, prober: Prober, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self.prober, self.shapes = prober, shapes
-        lowest = round(math.log2(torch.finfo(prober.terrain.dtype).eps)) - 3
+        lowest = round(math.log2(torch.finfo(prober.terrain.dtype).eps))
         self.ladder = range(lowest, _TOP_RUNG + 1)
         self.trusted = self.ladder  # Shrinks when some step lengths prove misleading.
         self.doubt: str | None = None
@@ -102,7 +102,7 @@ class _Survey:
             else:
                 total = total.weakest(verdict)
         if not total.constant or undecided:
-            total = dataclasses.replace(total, edge=self._directed(names, rung))
+            total = dataclasses.replace(total, edge=self._directed(names, rung, total.scattered))
         return Undecided(self.doubt) if self.doubt else undecided or total
 
     def _dense(
@@ -124,28 +124,29 @@ class _Survey:
         if scale <= _WORST_USEFUL:
             # Relative to the larger of the two sides, so a gradient that is too large needs more.
             return Agreement(scale / (1 - scale), _claim(scattered)), rung
-        if all(reading.backward_noisy and reading.blur > 1 / 4 for reading in random + aligned):
-            if all(reading.noise < 32 * reading.rounding for reading in random):
-                return Agreement(), start  # Both sides are zero but for rounding.
+        noise_alone = all(r.backward_noisy and r.blur > 1 / 4 for r in random + aligned)
+        if noise_alone and all(reading.noise < 32 * reading.rounding for reading in random):
+            return Agreement(), start  # Both sides are zero but for rounding.
         if all(reading.noise < 2 * reading.rounding for reading in random):
             return Undecided("the results change by too little to show in their dtype"), rung
         return Undecided("kinks, jumps or noise hide the slope at every step length"), rung
 
-    def _directed(self, results: tuple[str, ...], start: int) -> float:
-        weakest = 0.0
+    def _directed(self, results: tuple[str, ...], start: int, scattered: float) -> float:
+        """Returns the smallest error at an edge of the input that it would have seen."""
+        # The typical element of the gradient, under the cotangent that all the results share.
+        dense = self._take(Family("random", results), start)
+        typical = dense.signal / dense.lever if dense else 0.0
+        weakest = 0.0 if math.prod(self.prober.shape) > 2 else 2 * scattered
         for family in self._directed_families(results):
             rung, readings = self._tune(family, start, _EDGE_BLUR, tries=3)
-            seen = [reading for reading in readings if reading.signal]
-            if seen:
-                self._top_up(family, rung, seen, 2)
-            if family.inputs or family.outputs:
-                # A fault at one end of one result is diluted by the others in the region.
-                boxes = len(family.inputs.boxes) / 2 if family.inputs else 1
-                dilution = math.sqrt(boxes * len(results))
-                if seen:
-                    weakest = max(weakest, 2 * _RANDOM_MARGIN * dilution * _resolution(seen))
-                elif not readings:
-                    weakest = math.inf
+            if any(reading.signal for reading in readings):
+                self._top_up(family, rung, readings, 2)
+            if family.inputs:
+                # One end of the region, and one result, has a share of the lever.
+                dilution = math.sqrt(len(family.inputs.boxes) * len(results))
+                least = max((r.threshold() / r.lever for r in readings), default=math.inf)
+                seen = _RANDOM_MARGIN * dilution * least
+                weakest = max(weakest, seen / typical if typical else math.inf)
         return _claim(weakest)
 
     def _directed_families(self, results: tuple[str, ...]) -> Iterator[Family]:
@@ -157,7 +158,7 @@ class _Survey:
             yield Family("random", results, region.corners(shape))
         if sum(size > 1 for size in shape) > 1:
             yield from (Family("random", results, edge) for edge in region.edges(shape, 3))
-        # A weight's gradient that leaves out the last row of the batch is wrong everywhere, faintly.
+        # A weight's gradient without the batch's last row is wrong everywhere, but faintly.
         edges = {name: region.edges(self.shapes[name], 2) for name in results}
         for index in range(2):
             outputs = {name: found[index] for name, found in edges.items() if index < len(found)}
@@ -246,7 +247,10 @@ def _next_rung(tried: Mapping[int, Reading | None], blur: float, trusted: range)
         up = up if above is None else (best + above) // 2
         down = down if below is None else (best + below + 1) // 2
         rounding_bound = reading.noise < 3 * reading.rounding
-        candidates = [up, down] if rounding_bound or (below and not above) else [down, up]
+        # A shorter step that was worse, and not for rounding, has met a hidden coarse intermediate.
+        shorter = None if below is None else tried[below]
+        hidden = shorter and above is None and shorter.noise > 3 * shorter.rounding
+        candidates = [up, down] if rounding_bound or hidden else [down, up]
     clamped = (min(max(rung, trusted[0]), trusted[-1]) for rung in candidates)
     return next((rung for rung in clamped if rung not in tried), None)
 
@@ -263,7 +267,7 @@ def _aligned_resolution(readings: list[Reading]) -> float:
         return math.inf
     return max(
         (
-            (reading.threshold(_ALIGNED_MARGIN * reading.noise) + abs(reading.residual))
+            (reading.threshold(_ALIGNED_MARGIN * reading.noise) + 2 * reading.bias + abs(reading.residual))
             / reading.signal
             for reading in readings
         ),
@@ -272,4 +276,5 @@ def _aligned_resolution(readings: list[Reading]) -> float:
 
 
 def _claim(error: float) -> float:
-    return error if error <= 1 else math.inf
+    """An error adds to the signal, and with it to the threshold, so none is claimed past this."""
+    return error if error <= 2 else math.inf

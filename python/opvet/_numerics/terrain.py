@@ -82,33 +82,42 @@ class Terrain:
     ) -> Line:
         """Steps with the given signs, inside `support`.
 
-        Each element's stretch lies to one side of its example value, at a random distance. So
-        kinks and ties that the example sits on are not crossed, and each line rounds differently.
-        The elements outside `support` are displaced too, as far as at `rest_rung`.
+        The whole line is displaced at random, by up to a step at `rest_rung`, so that each one
+        rounds differently. A short line lies to one side of each element's value, so that the kinks
+        and ties that the example sits on are not crossed. A long one straddles it.
         """
         x = self._values.where(self._free, 0.0)
         length = self._scale * 2.0**rung
-        if support is not None and rest_rung < rung:
-            length.mul_(torch.where(support > 0, 1.0, 2.0 ** (rest_rung - rung)))
         if math.isfinite(self._high - self._low):
             length.clamp_max_((self._high - self._low) / 2 / _REACH)
-        info = torch.finfo(self.dtype)
-        length.clamp_max_(info.max / 64)
-        grid = precision.spacing(x.abs().add_(length, alpha=4).mul_(1 + 8 * info.eps), self.dtype)
+        length.clamp_max_(torch.finfo(self.dtype).max / 64)
+        grid = self._grid(x, length)
+        displacement = 2.0 ** min(rest_rung - rung, 0)
 
         offset = dice.uniform(x, -1.0, 1.0)
+        straddles = torch.tensor(rung > rest_rung + 1, device=x.device)
         if math.isfinite(self._low) or math.isfinite(self._high):
             reach = torch.maximum(length, grid).mul_(_REACH)
-            offset = torch.where(x - self._low < reach, offset.abs(), offset)
-            offset = torch.where(self._high - x < reach, -offset.abs(), offset)
+            near_low, near_high = x - self._low < reach, self._high - x < reach
+            offset = torch.where(near_low, offset.abs(), offset)
+            offset = torch.where(near_high, -offset.abs(), offset)
+            straddles = ~(near_low | near_high) & straddles
         # Rounded at random, so that a step below the grid moves a few elements instead of none.
         step = dice.uniform(x).addcdiv_(length, grid).floor_().mul_(grid).mul_(signs)
         if support is not None:
             step.mul_(support)
-        near = x.addcmul_(offset, length).div_(grid).round_().mul_(grid)
+            # The other elements keep the finer grid of their own values.
+            grid = torch.where(support > 0, grid, self._grid(x, length * displacement))
         # Where the steps lead back toward the example, the line starts at its far end.
-        start = torch.where(offset.sign_().mul_(step) < 0, torch.add(near, step, alpha=-3), near)
+        lead = torch.where(straddles, 1.5, 3.0 * (offset * step.sign() < 0))
+        start = x.addcmul_(offset, length, value=displacement).addcmul_(lead, step, value=-1)
+        start.div_(grid).round_().mul_(grid)
         return Line(start.where(self._free, self._values), step, self.dtype)
+
+    def _grid(self, x: Tensor, length: Tensor) -> Tensor:
+        """The coarsest spacing along a line, and so one that all its points can lie on."""
+        farthest = x.abs().add_(length, alpha=4).mul_(1 + 8 * torch.finfo(self.dtype).eps)
+        return precision.spacing(farthest, self.dtype)
 
     def radial_line(self, rung: int, support: Tensor | None, dice: Dice) -> Line:
         """From the example itself toward zero. It keeps ties tied, and zeros zero."""
