@@ -21,6 +21,7 @@ NAMES = {
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "CUSTOM_OPS": "torch._library.custom_ops:OPDEFS",
     "resolve_packet": "torch._C:_jit_resolve_packet",
+    "OP_DB": "torch.testing._internal.common_methods_invocations:op_db",
     # autograd.Function.
     "BackwardCFunction": "torch.autograd.function:BackwardCFunction",
     "FunctionBase": "torch._C:_FunctionBase",

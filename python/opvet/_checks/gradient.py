@@ -13,7 +13,7 @@ from opvet._model.finding import Finding
 from opvet._numerics import precision
 from opvet._numerics.confirmation import Mismatch
 from opvet._numerics.nearby import is_movable
-from opvet._numerics.survey import Agreement, Undecided
+from opvet._numerics.survey import Agreement, Undecided, screen
 from opvet._subject.sample import describe
 from opvet._subject.subject import BackwardRaised, Run
 
@@ -47,6 +47,9 @@ def run(trial: Trial) -> Outcome:
             doubts.append(f"`{name}` is not a dense tensor of 16 bits or more")
             continue
         derivative = Derivative(trial, name, shapes, precision.coarsest(dtypes))
+        if trial.variation and screen(derivative.prober, shapes):
+            passes[name] = "screened"
+            continue
         verdict = derivative.decide()
         if isinstance(verdict, Mismatch):
             findings.append(mismatch_finding(derivative, verdict))

@@ -82,7 +82,15 @@ class Ledger:
                 kept.append(entry)
         return [entry.finding for entry in kept]
 
-    def result(self, subject: str, check: str) -> Result:
+    def results(self, subject: str, check: str) -> list[Result]:
+        """The parts that the check skipped, and last its own result."""
+        parts = self._on_example[check].skipped_parts
+        return [
+            *(Result(subject, check, "skipped", p) for p in parts),
+            self._result(subject, check),
+        ]
+
+    def _result(self, subject: str, check: str) -> Result:
         mine = [entry.finding for entry in self._entries if entry.check == check]
         if errors := {finding.code: None for finding in mine if finding.severity == "error"}:
             return Result(subject, check, "failed", ", ".join(errors))

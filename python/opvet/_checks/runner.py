@@ -56,7 +56,7 @@ def run(subject: Subject, options: Options) -> Report:
             outcome = Outcome("skipped", reason) if reason else _run_check(check, example)
             ledger.add(check, example, outcome)
         attempts = list(_try_variations(example, options, ledger))
-    results = [ledger.result(subject.name, check) for check in options.checks]
+    results = [row for check in options.checks for row in ledger.results(subject.name, check)]
     return Report(ledger.findings(), results, options.strict, attempts)
 
 

@@ -48,6 +48,7 @@ class Outcome:
     status: Status
     detail: str
     findings: tuple[Finding, ...] = ()
+    skipped_parts: tuple[str, ...] = ()  # What was left out and why. Each gets a result.
 
     @classmethod
     def of(cls, findings: Iterable[Finding], covered: str, doubts: Iterable[str] = ()) -> "Outcome":

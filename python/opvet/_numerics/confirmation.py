@@ -74,9 +74,7 @@ def cross_examine(
         if len(against) >= _HITS_TO_SUPPORT:
             supporting += [rung] * any(not (r.faint and r.forward_flat) for r in against)
     if not supporting:
-        return Unconfirmed(
-            "forward and backward disagree at one step length, and no other tells"
-        )
+        return Unconfirmed("forward and backward disagree at one step length, and no other tells")
     return mismatch
 
 

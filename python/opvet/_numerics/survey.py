@@ -267,7 +267,11 @@ def _aligned_resolution(readings: list[Reading]) -> float:
         return math.inf
     return max(
         (
-            (reading.threshold(_ALIGNED_MARGIN * reading.noise) + 2 * reading.bias + abs(reading.residual))
+            (
+                reading.threshold(_ALIGNED_MARGIN * reading.noise)
+                + 2 * reading.bias
+                + abs(reading.residual)
+            )
             / reading.signal
             for reading in readings
         ),

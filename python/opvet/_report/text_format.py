@@ -26,7 +26,7 @@ def render(
         blocks.append("\n".join([printable(subject), *_table(rows)]))
     if variations:
         blocks.append("\n".join(["variations", *_variations(variations)]))
-    return "\n\n".join([*blocks, _verdict(findings, results, ok)])
+    return "\n\n".join([*blocks, verdict(findings, results, ok)])
 
 
 def _table(rows: Sequence[tuple[str, str, str]]) -> Iterator[str]:
@@ -56,10 +56,10 @@ def _variations(attempts: Sequence[Attempt]) -> Iterator[str]:
     return _table(rows)
 
 
-def _verdict(findings: Sequence[Finding], results: Sequence[Result], ok: bool) -> str:
+def verdict(findings: Sequence[Finding], results: Sequence[Result], ok: bool) -> str:
     severities = Counter(finding.severity for finding in findings)
     statuses = Counter(result.status for result in results)
     found = [f"{n} {severity}{'s' * (n > 1)}" for severity, n in sorted(severities.items())]
-    verdict = f"{'ok' if ok else 'FAILED'}: {', '.join(found) or 'no findings'}"
+    head = f"{'ok' if ok else 'FAILED'}: {', '.join(found) or 'no findings'}"
     ended = ", ".join(f"{n} {status}" for status, n in sorted(statuses.items()))
-    return f"{verdict}; checks: {ended}" if ended else verdict
+    return f"{head}; checks: {ended}" if ended else head

@@ -1,0 +1,133 @@
+"""`opvet sweep`: the checks over PyTorch's op_db, or over any list of OpInfo entries."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+from opvet._model.errors import OpvetError
+from opvet._model.finding import printable
+from opvet._report.known_findings import KnownFindings
+from opvet._report.text_format import verdict
+from opvet._sweep.plan import Case, Plan
+from opvet._sweep.sweep import Sweep
+
+_STATUSES = ("passed", "failed", "inconclusive", "skipped")
+# Without a terminal, progress is a line for every so many cases.
+_CASES_PER_LINE = 50
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def several(flag: str, metavar: str, text: str) -> None:
+        parser.add_argument(
+            flag, metavar=metavar, action="extend", type=_split, default=[], help=text
+        )
+
+    parser.epilog = "--op, --dtype and --check can be repeated, and take lists with commas."
+    parser.add_argument("--db", metavar="MODULE:NAME", help="a list of OpInfo (default: op_db)")
+    several("--op", "PATTERN", "operators, such as 'linalg.*' (default: all)")
+    several("--dtype", "DTYPE", "default: float32,bfloat16")
+    several("--check", "CHECK", "default: all")
+    parser.add_argument("--device", default="cpu", help="default: cpu")
+    parser.add_argument(
+        "--samples",
+        metavar="N|all",
+        type=_samples,
+        default=5,
+        help="for each operator (default: 5)",
+    )
+    parser.add_argument("--vary", action="store_true", help="also try variations of each sample")
+    parser.add_argument("--seed", type=_natural, default=0, help="default: 0")
+    parser.add_argument("--shard", metavar="I/N", type=_shard, help="run part I of N, from 1")
+    parser.add_argument("--known", metavar="FILE", type=Path, help="a known-findings file")
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_positive,
+        default=600,
+        help="for one operator in one dtype (default: 600)",
+    )
+    parser.add_argument("--verbose", action="store_true", help="list every result")
+
+
+def run(options: argparse.Namespace) -> int:
+    plan = Plan(
+        database=options.db,
+        operators=tuple(options.op),
+        device=options.device,
+        dtypes=tuple(dict.fromkeys(options.dtype or ["float32", "bfloat16"])),
+        checks=tuple(dict.fromkeys(options.check)),
+        samples=options.samples,
+        vary=options.vary,
+        seed=options.seed,
+        shard=options.shard or (0, 1),
+    )
+    if plan.database:
+        sys.path.append(str(Path.cwd()))
+    sweep = Sweep(plan, KnownFindings(options.known))
+    try:
+        sweep.run(options.timeout, _track)
+    finally:
+        if sweep.results:
+            _print(sweep, options.verbose)
+    if sweep.broken:
+        raise OpvetError("\n  ".join(["some operators could not be checked:", *sweep.broken]))
+    return 0 if sweep.report().ok else 1
+
+
+def _print(sweep: Sweep, verbose: bool) -> None:
+    report = sweep.report()
+    print(report if verbose else "\n\n".join(map(str, report.findings)), end="\n\n")
+    counts = Counter((result.check, case.dtype, result.status) for case, result in sweep.results)
+    print(f"{'operators':24}" + "".join(f"{status:>14}" for status in _STATUSES))
+    for check, dtype in dict.fromkeys(key[:2] for key in counts):
+        cells = "".join(f"{counts[check, dtype, status]:14}" for status in _STATUSES)
+        print(f"{check:12}{dtype:12}{cells}")
+    print(f"\n{verdict(report.findings, report.results, report.ok)}")
+
+
+def _track(cases: Sequence[Case]) -> Iterator[Case]:
+    console = Console(stderr=True)
+    columns = (
+        *Progress.get_default_columns()[1:],
+        MofNCompleteColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            bar.update(task, completed=done, description=printable(str(case)))
+            if not console.is_terminal and done % _CASES_PER_LINE == 0:
+                print(printable(f"{done}/{len(cases)} {case}"), file=sys.stderr)
+            yield case
+
+
+def _split(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
+
+
+def _natural(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or not least <= int(text) < 2**63:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    return _natural(text, least=1)
+
+
+def _samples(text: str) -> int | None:
+    return None if text == "all" else _positive(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    part, _, count = text.partition("/")
+    if not (part.isdecimal() and count.isdecimal() and 1 <= int(part) <= int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N")
+    return int(part) - 1, int(count)

@@ -1,0 +1,35 @@
+"""What a sweep is asked to do. It crosses a process boundary, so it holds nothing of torch."""
+
+import shlex
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Plan:
+    database: str | None  # "module:name", or None for PyTorch's op_db.
+    operators: tuple[str, ...]  # Shell patterns. Empty selects all.
+    device: str
+    dtypes: tuple[str, ...]
+    checks: tuple[str, ...]  # Empty selects all.
+    samples: int | None  # For each operator and dtype; None for all.
+    vary: bool
+    seed: int
+    shard: tuple[int, int]  # Index from zero, and count.
+
+
+@dataclass(frozen=True)
+class Case:
+    index: int  # In the database, whose names need not be unique.
+    name: str
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.dtype}"
+
+
+def replay(plan: Plan, case: Case) -> str:
+    words = ["opvet", "sweep", "--op", case.name, "--dtype", case.dtype]
+    words += ["--db", plan.database] if plan.database else []
+    words += ["--device", plan.device] * (plan.device != "cpu") + ["--vary"] * plan.vary
+    words += ["--samples", str(plan.samples or "all"), "--seed", str(plan.seed)]
+    return shlex.join(words)
