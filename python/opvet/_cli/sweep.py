@@ -6,25 +6,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
-
+from opvet._cli.flags import natural, positive, shard, split
+from opvet._cli.progress import progress
 from opvet._model.errors import OpvetError
-from opvet._model.finding import printable
 from opvet._report.known_findings import KnownFindings
 from opvet._report.text_format import verdict
 from opvet._sweep.plan import Case, Plan
 from opvet._sweep.sweep import Sweep
 
 _STATUSES = ("passed", "failed", "inconclusive", "skipped")
-# Without a terminal, progress is a line for every so many cases.
-_CASES_PER_LINE = 50
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def several(flag: str, metavar: str, text: str) -> None:
         parser.add_argument(
-            flag, metavar=metavar, action="extend", type=_split, default=[], help=text
+            flag, metavar=metavar, action="extend", type=split, default=[], help=text
         )
 
     parser.epilog = "--op, --dtype and --check can be repeated, and take lists with commas."
@@ -41,13 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for each operator (default: 5)",
     )
     parser.add_argument("--vary", action="store_true", help="also try variations of each sample")
-    parser.add_argument("--seed", type=_natural, default=0, help="default: 0")
-    parser.add_argument("--shard", metavar="I/N", type=_shard, help="run part I of N, from 1")
+    parser.add_argument("--seed", type=natural, default=0, help="default: 0")
+    parser.add_argument("--shard", metavar="I/N", type=shard, help="run part I of N, from 1")
     parser.add_argument("--known", metavar="FILE", type=Path, help="a known-findings file")
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
-        type=_positive,
+        type=positive,
         default=600,
         help="for one operator in one dtype (default: 600)",
     )
@@ -91,43 +87,11 @@ def _print(sweep: Sweep, verbose: bool) -> None:
 
 
 def _track(cases: Sequence[Case]) -> Iterator[Case]:
-    console = Console(stderr=True)
-    columns = (
-        *Progress.get_default_columns()[1:],
-        MofNCompleteColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=len(cases))
+    with progress(len(cases)) as show:
         for done, case in enumerate(cases):
-            bar.update(task, completed=done, description=printable(str(case)))
-            if not console.is_terminal and done % _CASES_PER_LINE == 0:
-                print(printable(f"{done}/{len(cases)} {case}"), file=sys.stderr)
+            show(done, str(case))
             yield case
 
 
-def _split(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",")]
-
-
-def _natural(text: str, least: int = 0) -> int:
-    if not text.isdecimal() or not least <= int(text) < 2**63:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
-    return int(text)
-
-
-def _positive(text: str) -> int:
-    return _natural(text, least=1)
-
-
 def _samples(text: str) -> int | None:
-    return None if text == "all" else _positive(text)
-
-
-def _shard(text: str) -> tuple[int, int]:
-    part, _, count = text.partition("/")
-    if not (part.isdecimal() and count.isdecimal() and 1 <= int(part) <= int(count)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N")
-    return int(part) - 1, int(count)
+    return None if text == "all" else positive(text)

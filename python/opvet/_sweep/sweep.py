@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,9 +11,16 @@ from opvet._model.result import Result
 from opvet._report.known_findings import KnownFindings
 from opvet._report.report import Report
 from opvet._sweep.plan import Case, Plan, replay
-from opvet._sweep.worker import Died, Worker
+from opvet._worker import Died, Worker
 
 _WHOLE = "any"  # In place of a check, when it is not known which one crashed.
+
+
+def _open(plan: Plan) -> tuple[list[Case], Callable[[Case], Report]]:
+    from opvet._sweep.cases import Database  # Only the worker imports torch.
+
+    database = Database(plan)
+    return database.cases(), database.run
 
 
 @dataclass
@@ -26,8 +34,8 @@ class Sweep:
     broken: list[str] = field(default_factory=list)  # The cases that opvet could not run, and why.
 
     def run(self, timeout: float, track: Callable[[Sequence[Case]], Iterable[Case]]) -> None:
-        with contextlib.closing(Worker(self.plan, timeout)) as worker:
-            for case in track(worker.cases):
+        with contextlib.closing(Worker(functools.partial(_open, self.plan), timeout)) as worker:
+            for case in track(worker.greeting):
                 try:
                     report = worker.run(case)
                 except Died as died:

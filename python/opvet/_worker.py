@@ -1,4 +1,4 @@
-"""A child process that runs the cases, and is replaced when one of them kills it."""
+"""A child process that serves requests, and is replaced when one of them kills it."""
 
 import contextlib
 import multiprocessing
@@ -6,28 +6,35 @@ import signal
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 from opvet._model.errors import OpvetError
-from opvet._report.report import Report
-from opvet._sweep.plan import Case, Plan
+
+# Runs in the child, and must pickle. Returns a greeting for the parent and the function that
+# answers a request, or raises OpvetError.
+Opener = Callable[[], tuple[Any, Callable[[Any], Any]]]
 
 
 class Died(Exception):
     """The message says how."""
 
 
+class Hung(Died):
+    pass
+
+
 class Worker:
-    def __init__(self, plan: Plan, timeout: float) -> None:
-        self._plan, self._timeout = plan, timeout
-        self.cases: list[Case] = self._start()
+    def __init__(self, opener: Opener, timeout: float) -> None:
+        self._opener, self._timeout = opener, timeout
+        self.greeting = self._start()
 
     def _start(self) -> Any:
         # Spawned, not forked: CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._plan), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, self._opener), daemon=True)
         self._process.start()
         theirs.close()
         try:
@@ -35,12 +42,12 @@ class Worker:
         except Died as died:
             raise OpvetError(f"while loading the operators, the process {died}") from None
 
-    def run(self, case: Case) -> Report | str:
-        """The report, or why opvet could not make one. Raises Died."""
+    def run(self, request: object) -> Any:
+        """The answer, or a str that says why opvet could not give one. Raises Died."""
         if not self._process.is_alive():
             self._start()
-        self._pipe.send(case)
-        answer: Report | str = self._receive(self._timeout)
+        self._pipe.send(request)
+        answer = self._receive(self._timeout)
         if isinstance(answer, str):
             self.close()  # A failed CUDA assertion, for one, spoils the process for good.
         return answer
@@ -48,7 +55,7 @@ class Worker:
     def _receive(self, timeout: float | None) -> Any:
         if not self._pipe.poll(timeout):
             self.close()
-            raise Died(f"gave no answer in {timeout:g} seconds")
+            raise Hung(f"gave no answer in {timeout:g} seconds")
         try:
             answer = self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -61,28 +68,31 @@ class Worker:
             raise answer
         return answer
 
-    def close(self) -> None:
+    def kill(self) -> None:
+        """Ends a `run` that another thread is waiting in."""
         self._process.kill()
+
+    def close(self) -> None:
+        """A later `run` starts a new process."""
+        self.kill()
         self._process.join()
         self._pipe.close()
 
 
-def _serve(pipe: Connection, plan: Plan) -> None:
+def _serve(pipe: Connection, opener: Opener) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides.
     warnings.simplefilter("ignore")
     sys.stdout = sys.stderr  # The report has stdout to itself.
-    from opvet._sweep.cases import Database
-
     try:
-        database = Database(plan)
-        pipe.send(database.cases())
+        greeting, answer = opener()
+        pipe.send(greeting)
     except OpvetError as error:
         pipe.send(OpvetError(str(error)))
         return
     with contextlib.suppress(EOFError):
-        while case := pipe.recv():
+        while request := pipe.recv():
             try:
-                pipe.send(database.run(case))
+                pipe.send(answer(request))
             except Exception as error:
                 traceback.print_exc()
                 pipe.send(f"{type(error).__name__}: {error}")
