@@ -1,5 +1,6 @@
 """The plain answer for a sample, against which other ways of computing it are compared."""
 
+import copy
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -83,6 +84,13 @@ class Baseline:
             self.backward_error = raised
         tensors = [*sample.tensors.values(), *self.answer.values()]
         self.coarsest = precision.coarsest(tensor.dtype for tensor in tensors)
+
+    def as_coarse_as(self, dtype: torch.dtype) -> "Baseline":
+        """The same answer, to compare with one that was computed in `dtype`."""
+        coarse = copy.copy(self)
+        coarse.coarsest = precision.coarsest([self.coarsest, dtype])
+        vars(coarse).pop("neighbours", None)
+        return coarse
 
     def cotangents(self) -> dict[str, Tensor]:
         """Fresh copies of those that the answer was computed with."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opvet._checks import alias, gradient, last_words, mutation
+from opvet._checks import alias, gradient, last_words, mutation, reference, transforms
 from opvet._checks.ledger import Ledger
 from opvet._checks.trial import Outcome, Trial
 from opvet._model.attempt import Attempt
@@ -25,6 +25,8 @@ CHECKS: Mapping[str, Callable[[Trial], Outcome]] = {
     "mutation": mutation.run,
     "alias": alias.run,
     "gradient": gradient.run,
+    "reference": reference.run,
+    "transforms": transforms.run,
 }
 
 # Without max_bytes, a variation may take this much, or this many times the example if that is more.

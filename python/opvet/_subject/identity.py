@@ -13,6 +13,7 @@ from opvet import _torch_private
 from opvet._hooks import tree
 from opvet._hooks.sources import location_of, operator_location
 from opvet._model.finding import Location
+from opvet._subject import signature
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Identity:
     backward_location: Location | None = None
     module: nn.Module | None = None  # Its parameters and buffers count as inputs.
     operator: Any = None  # The OpOverload, if `fn` is an operator.
+    parameters: tuple[signature.Parameter, ...] = ()
 
 
 def identify(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Identity:
@@ -40,10 +42,24 @@ def identify(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Identit
         return _operator(fn, _overload(fn, args, kwargs), len(args))
     if isinstance(fn, nn.Module):
         names = tree.positional_names(fn.forward, len(args))
-        return Identity(fn, type(fn).__name__, names, location_of(fn.forward), module=fn)
+        return Identity(
+            fn,
+            type(fn).__name__,
+            names,
+            location_of(fn.forward),
+            module=fn,
+            parameters=signature.of_callable(fn.forward),
+        )
     names = tree.positional_names(fn, len(args))
     module = owner if isinstance(owner, nn.Module) else None
-    return Identity(fn, _name_of(fn), names, location_of(fn), module=module)
+    return Identity(
+        fn,
+        _name_of(fn),
+        names,
+        location_of(fn),
+        module=module,
+        parameters=signature.of_callable(fn),
+    )
 
 
 def _is_function(value: Any) -> bool:
@@ -60,11 +76,13 @@ def _function(cls: Any, count: int) -> Identity:
         tree.positional_names(cls.forward, count + first)[first:],
         location_of(cls.forward, f"{name}.forward"),
         None if backward is base.backward else location_of(backward, f"{name}.backward"),
+        parameters=signature.of_callable(cls.forward)[first:],
     )
 
 
 def _operator(fn: Any, overload: Any, count: int) -> Identity:
-    names = [argument.name for argument in _torch_private.attribute(overload, "_schema").arguments]
+    parameters = signature.of_schema(_torch_private.attribute(overload, "_schema"))
+    names = [parameter.name for parameter in parameters]
     names += [f"args[{i}]" for i in range(len(names), count)]
     name = overload.name()
     definition = _torch_private.CUSTOM_OPS.get(name)
@@ -76,6 +94,7 @@ def _operator(fn: Any, overload: Any, count: int) -> Identity:
         operator_location(name),
         location_of(backward) if backward else None,
         operator=overload,
+        parameters=parameters,
     )
 
 

@@ -1,6 +1,8 @@
 """The thing under test, made repeatable: every run starts from the same state, on fresh copies."""
 
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,17 +90,23 @@ class Subject:
         self.backward_location = self.identity.backward_location or self.identity.location
         names, module = self.identity.argument_names, self.identity.module
         # A parameter that is called like an argument is told apart as `self.weight`.
-        self._module_tensors = {
+        self.module_tensors = {
             f"self.{name}" if name in names or name in kwargs else name: tensor
             for name, tensor in (modules.own_tensors(module) if module is not None else {}).items()
         }
-        self.example = Sample.of(names, args, kwargs, self._module_tensors)
+        self.example = Sample.of(names, args, kwargs, self.module_tensors)
         reachable = [module, *self.example.values.values()]
         if module is None and self.identity.operator is None:
             reachable += modules.captured_by(fn)
         self._modules = [value for value in reachable if isinstance(value, nn.Module)]
         self._stateful = [*reachable, *(p for m in self._modules for p in m.parameters())]
         self._random = RandomState.seeded(seed, self._stateful)
+
+    def calling(self, fn: Callable[..., Any]) -> "Subject":
+        """The same subject, with `fn` called in the operator's place."""
+        twin = copy.copy(self)
+        twin.identity = dataclasses.replace(self.identity, call=fn)
+        return twin
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -129,7 +137,7 @@ class Subject:
         before = ModuleState(self._modules)
         # The buffers of modules that are merely within reach are no inputs, yet must not change.
         lent = {id(b): b.clone() for module in self._bystanders() for b in module.buffers()}
-        lent.update((id(t), sample.values[name]) for name, t in self._module_tensors.items())
+        lent.update((id(t), sample.values[name]) for name, t in self.module_tensors.items())
         args, kwargs = sample.arguments()
         self._random.restore()
         try:

@@ -38,6 +38,7 @@ class Variation:
             Otherwise its errors are reported as warnings.
         growth: The memory of its arguments and results, as a multiple of the example's.
         same_values: The arguments mean what they do in the example, so the answer must too.
+        twice: A tensor's name, and the argument that it is also passed as.
         used: The results that get a cotangent. None stands for all.
         lay_cotangent: Gives a cotangent another layout, and perhaps other values.
     """
@@ -49,6 +50,7 @@ class Variation:
     trusted: bool
     growth: float = 1.0
     same_values: bool = False
+    twice: tuple[str, str] | None = None
     used: tuple[str, ...] | None = None
     lay_cotangent: Callable[[Tensor], Tensor] | None = None
 
@@ -60,8 +62,10 @@ class Origin:
     subject: Subject
     sample: Sample
     results: Mapping[str, Tensor]
+    writable: tuple[str, ...]  # Those that it may, by some declaration.
     fixed: frozenset[str]  # The leaves that must stay as they are.
     seed: int
+    most_growth: float  # What the memory budget allows, as a multiple of the example.
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -81,6 +85,9 @@ class Origin:
             for name, value in self.sample.values.items()
             if name not in self.fixed and not isinstance(value, Tensor)
         }
+
+    def affords(self, growth: float) -> bool:
+        return growth <= self.most_growth
 
     def dice(self, *purpose: object) -> Dice:
         return Dice(self.seed, "vary", *purpose)
