@@ -25,6 +25,12 @@ NAMES = {
     # autograd.Function.
     "BackwardCFunction": "torch.autograd.function:BackwardCFunction",
     "FunctionBase": "torch._C:_FunctionBase",
+    # Dynamo's hook on Python frames. These do not import torch._dynamo.
+    "set_eval_frame": "torch._C:_dynamo.eval_frame.set_eval_frame",
+    "set_code_exec_strategy": "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
+    "FrameAction": "torch._C:_dynamo.eval_frame._FrameAction",
+    "FrameExecStrategy": "torch._C:_dynamo.eval_frame._FrameExecStrategy",
+    "torch_function_all_disabled": "torch._C:_is_torch_function_all_disabled",
     # Tensors.
     "neg_view": "torch:_neg_view",
     "version_of": "torch._C:TensorBase._version.__get__",

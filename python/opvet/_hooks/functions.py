@@ -5,6 +5,7 @@ Triton, pybind and ctypes launches bypass the dispatcher, so the observer cannot
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +14,11 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 from opvet import _torch_private
-from opvet._hooks import patching, tree
+from opvet._hooks import patching, tree, uncompiled
+from opvet._hooks.patching import Invocation
 from opvet._hooks.records import Call, Effects, Slot, Snapshot
 from opvet._hooks.sources import location_of
+from opvet._model.finding import Location
 
 Listener = Callable[[Call], None]
 
@@ -23,6 +26,19 @@ Listener = Callable[[Call], None]
 _GENERATED = "GeneratedBackwardFor_"
 # The attribute of ctx under which forward leaves a description of its arguments for backward.
 _ARGUMENTS = "_opvet_arguments"
+# The modules whose Functions only carry others' work: vmap's rules call the user's Function, and a
+# compiled graph reuses its inputs' memory by design.
+_PLUMBING = ("opvet.", "torch._functorch.")
+
+
+@dataclass(frozen=True)
+class _Facts:
+    """What the calls of one method have in common. Looking it up costs more than the check."""
+
+    name: str
+    builtin: bool
+    location: Location | None
+    parameters: list[str]
 
 
 @dataclass
@@ -30,7 +46,7 @@ class _Forward:
     """A forward that has returned, and whose dirty tensors may not have been marked yet."""
 
     cls: type
-    fn: Callable[..., Any]
+    facts: _Facts
     snapshot: Snapshot
     arguments: tuple[Slot, ...]
     output: Any
@@ -47,6 +63,7 @@ _thread = _ThreadState()
 _lock = threading.Lock()
 _listeners: list[Listener] = []
 _patches = contextlib.ExitStack()
+_facts: weakref.WeakKeyDictionary[type, dict[object, _Facts]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -66,37 +83,33 @@ def listening(listener: Listener) -> Iterator[None]:
                 _thread.awaiting_setup = None
 
 
-def _intercept(
-    cls: type, method: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    ctx = args[0] if args and isinstance(args[0], FunctionCtx) else None
+def _intercept(call: Invocation) -> Any:
+    ctx = call.args[0] if call.args and isinstance(call.args[0], FunctionCtx) else None
     # A method that passes its ctx on, as to a base class, answers for the whole of the work.
     delegated = ctx is not None and any(ctx is other for other in _thread.contexts)
-    if not _listeners or delegated or cls.__module__.startswith("opvet."):
-        return fn(*args, **kwargs)
+    if not _listeners or delegated or call.cls.__module__.startswith(_PLUMBING):
+        return call.run()
     _thread.contexts.append(ctx)
     try:
-        if method == "forward":
-            return _forward(cls, fn, ctx, args, kwargs)
-        if ctx is None:  # Called by hand, with a stand-in.
-            return fn(*args, **kwargs)
-        if method == "setup_context":
-            return _setup_context(fn, ctx, args, kwargs)
-        return _backward(cls, fn, ctx, args)
+        if call.method == "forward":
+            return _forward(call, ctx)
+        if call.method == "setup_context":
+            return _setup_context(call)
+        # Without a real ctx, it was called by hand.
+        return call.run() if ctx is None else _backward(call, ctx)
     finally:
         _thread.contexts.pop()
 
 
-def _forward(
-    cls: type, fn: Callable[..., Any], ctx: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _forward(call: Invocation, ctx: Any) -> Any:
     first = 0 if ctx is None else 1
-    names, given = tree.positional_names(fn, len(args))[first:], args[first:]
+    facts = _facts_of(call)
+    names, given, kwargs = facts.parameters[first:], call.args[first:], call.kwargs
     # The observer has checked the operator behind a generated Function.
-    generated = cls.__name__.startswith(_GENERATED)
+    generated = call.cls.__name__.startswith(_GENERATED)
     snapshot = Snapshot({} if generated else tree.named_tensors(names, given, kwargs))
     arguments = tuple(Slot.of(*pair) for pair in [*zip(names, given, strict=True), *kwargs.items()])
-    forward = _Forward(cls, fn, snapshot, arguments, fn(*args, **kwargs))
+    forward = _Forward(call.cls, facts, snapshot, arguments, call.run())
     if ctx is None:
         _thread.awaiting_setup = forward
     elif not generated:
@@ -104,43 +117,41 @@ def _forward(
     return forward.output
 
 
-def _setup_context(
-    fn: Callable[..., Any], ctx: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _setup_context(call: Invocation) -> Any:
+    # torch.func calls setup_context once more for each level. Only the first finds a forward.
     forward, _thread.awaiting_setup = _thread.awaiting_setup, None
-    returned = fn(*args, **kwargs)
-    # torch.func calls setup_context once more for each level, with wrapped outputs.
-    if forward is not None and forward.output is args[-1]:
-        _finish_forward(forward, ctx)
+    returned = call.run()
+    # Under vmap, ctx is a proxy.
+    if forward and forward.cls is call.cls and call.args and hasattr(call.args[0], "dirty_tensors"):
+        _finish_forward(forward, call.args[0])
     return returned
 
 
 def _finish_forward(forward: _Forward, ctx: Any) -> None:
-    dirty = {id(tensor) for tensor in ctx.dirty_tensors or ()}
-    writable = [id(tensor) in dirty for tensor in forward.snapshot.tensors.values()]
+    unwrap = torch.func.debug_unwrap
+    dirty = {id(unwrap(t)) for t in ctx.dirty_tensors or () if isinstance(t, torch.Tensor)}
+    writable = [id(unwrap(tensor)) in dirty for tensor in forward.snapshot.tensors.values()]
     effects = forward.snapshot.finish(tree.tensors_in(forward.output, "result"), writable)
     setattr(ctx, _ARGUMENTS, forward.arguments)
-    cls = forward.cls
-    where = location_of(forward.fn, f"{cls.__name__}.forward")
-    _emit(Call("forward", cls.__name__, _is_builtin(cls), where, effects))
+    facts = forward.facts
+    _emit(Call("forward", facts.name, facts.builtin, facts.location, effects))
 
 
-def _backward(cls: type, fn: Callable[..., Any], ctx: Any, args: tuple[Any, ...]) -> Any:
-    name, source = _describe_backward(cls, fn)
-    names = tree.positional_names(source, len(args))
-    cotangents = Snapshot(tree.named_tensors(names[1:], args[1:], {}))
+def _backward(call: Invocation, ctx: Any) -> Any:
+    facts = _facts_of(call)
+    cotangents = Snapshot(tree.named_tensors(facts.parameters[1:], call.args[1:], call.kwargs))
     _thread.saved[id(ctx)] = None
     try:
-        returned = fn(*args)
+        returned = call.run()
     finally:
         saved = _thread.saved.pop(id(ctx))
     parts = [snapshot.finish({}) for snapshot in (cotangents, saved) if snapshot]
     gradients = returned if isinstance(returned, tuple) else (returned,)
-    call = Call(
+    record = Call(
         "backward",
-        name,
-        _is_builtin(cls) and source is fn,
-        location_of(source, f"{name}.backward" if source is fn else None),
+        facts.name,
+        facts.builtin,
+        facts.location,
         Effects(
             writes=tuple(write for part in parts for write in part.writes),
             unchecked=tuple(argument for part in parts for argument in part.unchecked),
@@ -149,27 +160,40 @@ def _backward(cls: type, fn: Callable[..., Any], ctx: Any, args: tuple[Any, ...]
         needs_input_grad=tuple(ctx.needs_input_grad),
         gradients=tuple(None if g is None else Slot.of("gradient", g) for g in gradients),
     )
-    _emit(call)
+    _emit(record)
     return returned
 
 
+@uncompiled.all_frames
 def _on_saved_tensors(ctx: Any, tensors: tuple[torch.Tensor | None, ...]) -> None:
     if id(ctx) in _thread.saved and _thread.saved[id(ctx)] is None:
         _thread.saved[id(ctx)] = Snapshot(tree.tensors_in(tensors, "saved_tensors"))
 
 
-def _describe_backward(cls: type, fn: Callable[..., Any]) -> tuple[str, Callable[..., Any]]:
-    """The name and the function that the user knows: a custom_op's, behind a generated Function."""
+def _facts_of(call: Invocation) -> _Facts:
+    known = _facts.setdefault(call.cls, {})
+    key = (call.method, len(call.args), getattr(call.fn, "__code__", None))
+    if key not in known:
+        method = "forward" if call.method == "forward" else "backward"
+        name, source = _custom_op_behind(call.cls) or (call.cls.__name__, call.fn)
+        own = source is call.fn
+        known[key] = _Facts(
+            name,
+            own and call.cls.__module__.startswith("torch."),
+            location_of(source, f"{name}.{method}" if own else None),
+            tree.positional_names(source if method == "backward" else call.fn, len(call.args)),
+        )
+    return known[key]
+
+
+def _custom_op_behind(cls: type) -> tuple[str, Callable[..., Any]] | None:
+    """The name and the backward that the user knows, if `cls` is a generated Function."""
     if cls.__name__.startswith(_GENERATED):
         for name, definition in list(_torch_private.CUSTOM_OPS.items()):
             registered = _torch_private.attribute(definition, "_backward_fn")
             if registered and cls.__name__ == f"{_GENERATED}{name.replace('::', '_')}_default":
                 return name, registered
-    return cls.__name__, fn
-
-
-def _is_builtin(cls: type) -> bool:
-    return cls.__module__.startswith("torch.")
+    return None
 
 
 def _emit(call: Call) -> None:

@@ -5,31 +5,56 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.autograd import Function
 
 from opvet import _torch_private
+from opvet._hooks import uncompiled
 
 _METHODS = ("forward", "setup_context", "backward", "vjp")
-_ABSENT = object()
+_DEFAULTS = {name: inspect.getattr_static(Function, name) for name in _METHODS}
 
-# (class, method name, the real function, args, kwargs) -> what the function returns
-Interceptor = Callable[[type, str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+@dataclass(frozen=True)
+class Invocation:
+    """A call of one of a Function's methods, yet to be made."""
+
+    cls: type
+    method: str
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dynamo: Any  # Dynamo's hook on frames, which is off while the interceptor runs.
+
+    def run(self) -> Any:
+        ours = _torch_private.set_eval_frame(self.dynamo)
+        try:
+            return self.fn(*self.args, **self.kwargs)
+        finally:
+            _torch_private.set_eval_frame(ours)
+
+
+Interceptor = Callable[[Invocation], Any]
 
 
 class _Method:
     """Stands in a class for a static, class or plain method."""
 
-    def __init__(self, original: Any, name: str, interceptor: Interceptor) -> None:
+    def __init__(self, original: Any, name: str, interceptor: Interceptor, *, own: bool) -> None:
         self.original, self.name, self.interceptor = original, name, interceptor
+        self.own = own  # As opposed to inherited from a mixin.
 
+    @uncompiled.all_frames
     def __get__(self, instance: object, owner: type) -> Any:
         bind = getattr(type(self.original), "__get__", None)
         fn = bind(self.original, instance, owner) if bind else self.original
-        return fn if torch.compiler.is_compiling() else _Bound(fn, owner, self)
+        if isinstance(fn, _Bound):  # As after `forward = staticmethod(Other.forward)`.
+            fn = fn.__wrapped__
+        return fn if uncompiled.dynamo_is_looking() else _Bound(fn, owner, self)
 
 
 class _Bound:
@@ -38,10 +63,17 @@ class _Bound:
     def __init__(self, fn: Callable[..., Any], owner: type, method: _Method) -> None:
         self.__wrapped__, self._owner, self._method = fn, owner, method
 
+    @uncompiled.this_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         method = self._method
-        return method.interceptor(self._owner, method.name, self.__wrapped__, args, kwargs)
+        dynamo = _torch_private.set_eval_frame(None)
+        try:
+            call = Invocation(self._owner, method.name, self.__wrapped__, args, kwargs, dynamo)
+            return method.interceptor(call)
+        finally:
+            _torch_private.set_eval_frame(dynamo)
 
+    @uncompiled.all_frames
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
@@ -55,32 +87,38 @@ def intercepting(
     `on_saved_tensors(ctx, tensors)` hears of each read of `ctx.saved_tensors`. A hook must not read
     that itself: non-reentrant checkpointing allows one read.
     """
+    # Weakly, since a program may define a Function afresh in every step.
+    patched: weakref.WeakSet[type] = weakref.WeakSet()
+
+    def patch(cls: type) -> None:
+        for name in _METHODS:
+            found = inspect.getattr_static(cls, name)
+            if found is not _DEFAULTS[name] and not isinstance(found, _Method):
+                setattr(cls, name, _Method(found, name, interceptor, own=name in vars(cls)))
+                patched.add(cls)
+
+    @uncompiled.all_frames
+    def on_subclass(cls: type, /, **kwargs: Any) -> None:
+        super(Function, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+        patch(cls)
+
+    @uncompiled.this_frame
+    def saved_tensors(ctx: Any) -> Any:
+        tensors = _torch_private.FunctionBase.saved_tensors.__get__(ctx)
+        on_saved_tensors(ctx, tensors)
+        return tensors
+
     with contextlib.ExitStack() as undo:
-
-        def patch(owner: type, name: str, value: Any) -> None:
-            undo.callback(_unpatch, owner, name, value, vars(owner).get(name, _ABSENT))
-            setattr(owner, name, value)
-
-        def patch_class(cls: type) -> None:
-            for name in _METHODS:
-                found = inspect.getattr_static(cls, name)
-                default = inspect.getattr_static(Function, name)
-                if found is not default and not isinstance(found, _Method):
-                    patch(cls, name, _Method(found, name, interceptor))
-
-        def on_subclass(cls: type, /, **kwargs: Any) -> None:
-            super(Function, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
-            patch_class(cls)
-
-        def saved_tensors(ctx: Any) -> Any:
-            tensors = _torch_private.FunctionBase.saved_tensors.__get__(ctx)
-            on_saved_tensors(ctx, tensors)
-            return tensors
-
+        undo.callback(_unpatch, patched)
         for cls in _subclasses(Function):
-            patch_class(cls)
-        patch(Function, "__init_subclass__", classmethod(on_subclass))
-        patch(_torch_private.BackwardCFunction, "saved_tensors", property(saved_tensors))
+            patch(cls)
+        # Both are inherited, so deleting ours restores them.
+        for owner, name, value in (
+            (Function, "__init_subclass__", classmethod(on_subclass)),
+            (_torch_private.BackwardCFunction, "saved_tensors", property(saved_tensors)),
+        ):
+            setattr(owner, name, value)
+            undo.callback(delattr, owner, name)
         yield
 
 
@@ -90,10 +128,13 @@ def _subclasses(base: type) -> Iterator[type]:
         yield from _subclasses(cls)
 
 
-def _unpatch(owner: type, name: str, ours: Any, previous: Any) -> None:
-    if vars(owner).get(name) is not ours:  # The program has set its own since.
-        return
-    if previous is _ABSENT:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, previous)
+def _unpatch(classes: Iterable[type]) -> None:
+    for cls in list(classes):
+        for name in _METHODS:
+            method = vars(cls).get(name)
+            if not isinstance(method, _Method):  # The program may have set its own since.
+                continue
+            if method.own:
+                setattr(cls, name, method.original)
+            else:
+                delattr(cls, name)
