@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -68,18 +68,30 @@ class Disagreement:
 
 
 class Baseline:
-    """Raises ForwardRaised. If backward raises, the answer has no gradients."""
+    """Raises ForwardRaised. If backward raises, the answer has no gradients.
+
+    `adjust(name, cotangent)` gives other values to a result's random cotangent.
+    """
 
     def __init__(
-        self, subject: Subject, sample: Sample, written: tuple[str, ...], dice: Dice
+        self,
+        subject: Subject,
+        sample: Sample,
+        written: tuple[str, ...],
+        dice: Dice,
+        adjust: Callable[[str, Tensor], Tensor] | None = None,
     ) -> None:
         self.subject, self.sample, self.written, self._dice = subject, sample, written, dice
         run = subject.run(sample)
         self._cotangents = cotangents_for(run, dice)
+        if adjust:
+            self._cotangents = {k: adjust(k, v) for k, v in self._cotangents.items()}
         self.answer = forward_answer(run, written)
         self.backward_error: BackwardRaised | None = None
         try:
-            self.answer.update(backward_answer(run, self.cotangents()))
+            gradients = backward_answer(run, self.cotangents())
+            # Cloned, since a faulty backward hands out a buffer that its next call overwrites.
+            self.answer.update((name, g.detach().clone()) for name, g in gradients.items())
         except BackwardRaised as raised:
             self.backward_error = raised
         tensors = [*sample.tensors.values(), *self.answer.values()]

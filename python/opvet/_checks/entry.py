@@ -99,9 +99,10 @@ def _fixed_leaves(subject: Subject, fixed: Iterable[str | int]) -> frozenset[str
         if type(entry) is int and not -len(positional) <= entry < len(positional):
             raise ValueError(f"{_BAD}: fixed has position {entry}, and args only {len(positional)}")
         names.append(positional[entry] if type(entry) is int else str(entry))
-    known = dict.fromkeys([*positional, *owners.values(), *owners])
+    declared = [parameter.name for parameter in subject.identity.parameters]
+    known = dict.fromkeys([*positional, *declared, *owners.values(), *owners])
     chosen = chosen_names(f"{_BAD}: fixed", names, "argument", known)
-    return frozenset(leaf for leaf, owner in owners.items() if chosen & {leaf, owner})
+    return chosen | {leaf for leaf, owner in owners.items() if owner in chosen}
 
 
 def _require(holds: bool, name: str, expected: str, value: object) -> None:

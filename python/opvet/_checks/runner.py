@@ -74,9 +74,13 @@ def _try_example(trial: Trial) -> None:
 
 def _try_variations(example: Trial, options: Options, ledger: Ledger) -> Iterator[Attempt]:
     subject, results = example.subject, example.observation.run.results
-    origin = Origin(subject, example.sample, results, options.fixed, options.seed)
     size = _bytes_of([*example.sample.tensors.values(), *results.values()])
     budget = options.max_bytes or max(_DEFAULT_BYTES, _DEFAULT_GROWTH * size)
+    writable = tuple(write.argument for write in example.observation.calls[-1].effects.writes)
+    most_growth = budget / max(size, 1)
+    origin = Origin(
+        subject, example.sample, results, writable, options.fixed, options.seed, most_growth
+    )
     active = [check for check in options.checks if check not in options.ignored]
     for kind in options.variations:
         if all(ledger.reason_to_skip(check, None) for check in active):
@@ -90,7 +94,7 @@ def _try_variations(example: Trial, options: Options, ledger: Ledger) -> Iterato
             reasons = [ledger.reason_to_skip(check, variation) for check in checks]
             if all(reasons):
                 yield attempt("skipped", reasons[0] or "")
-            elif variation.growth * size > budget:
+            elif not origin.affords(variation.growth):
                 yield attempt("skipped", f"over the budget of {budget} bytes")
             elif refusal := _try_variation(example, variation, checks, ledger):
                 yield attempt("refused", refusal)

@@ -34,9 +34,13 @@ class Trial:
 
     @functools.cached_property
     def baseline(self) -> Baseline:
+        return Baseline(self.subject, self.sample, self.written, self.dice("baseline"))
+
+    @property
+    def written(self) -> tuple[str, ...]:
+        """The inputs that forward changes."""
         writes = self.observation.calls[-1].effects.writes
-        written = tuple(w.argument for w in writes if w.change in ("values", "metadata"))
-        return Baseline(self.subject, self.sample, written, self.dice("baseline"))
+        return tuple(w.argument for w in writes if w.change in ("values", "metadata"))
 
     def dice(self, *purpose: object) -> Dice:
         """The same numbers whichever other checks run, so that a finding replays alone."""
@@ -52,7 +56,7 @@ class Outcome:
 
     @classmethod
     def of(cls, findings: Iterable[Finding], covered: str, doubts: Iterable[str] = ()) -> "Outcome":
-        """Passed, with what it `covered`, unless there are doubts. Errors make the runner fail it."""
+        """Passed, with what it `covered`, unless there are doubts. An error makes it fail."""
         doubt = "; ".join(dict.fromkeys(doubts))
         return cls("inconclusive" if doubt else "passed", doubt or covered, tuple(findings))
 

@@ -1,6 +1,7 @@
 """Saves and replays the state of every random generator that an operator might draw from."""
 
 import contextlib
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -17,17 +18,21 @@ class RandomState:
         values = list(values)
         generators = [torch.default_generator]
         generators += [value for value in values if isinstance(value, torch.Generator)]
-        self._restore: list[Callable[[], object]] = [
-            partial(random.setstate, random.getstate()),
-            *(partial(generator.set_state, generator.get_state()) for generator in generators),
+        # Each is a setter, and the state to give it.
+        self._saved: list[tuple[Callable[[Any], object], Any]] = [
+            (random.setstate, random.getstate()),
+            *((generator.set_state, generator.get_state()) for generator in generators),
         ]
-        for device in _accelerators(values):
+        for device in sorted(_accelerators(values), key=str):
             module = torch.get_device_module(device)
-            self._restore.append(
-                partial(module.set_rng_state, module.get_rng_state(device), device)
-            )
+            setter = partial(module.set_rng_state, device=device)
+            self._saved.append((setter, module.get_rng_state(device)))
         if numpy_random := sys.modules.get("numpy.random"):
-            self._restore.append(partial(numpy_random.set_state, numpy_random.get_state()))
+            self._saved.append((numpy_random.set_state, numpy_random.get_state()))
+
+    def agreement(self, other: "RandomState") -> list[bool]:
+        """For each generator, whether it is in the same state in both."""
+        return [_same(a, b) for (_, a), (_, b) in zip(self._saved, other._saved, strict=False)]
 
     @classmethod
     def seeded(cls, seed: int, values: Iterable[Any]) -> "RandomState":
@@ -44,8 +49,8 @@ class RandomState:
             return cls(values)
 
     def restore(self) -> None:
-        for restore in self._restore:
-            restore()
+        for setter, state in self._saved:
+            setter(state)
 
     @contextlib.contextmanager
     def restored_after(self) -> Iterator[None]:
@@ -53,6 +58,12 @@ class RandomState:
             yield
         finally:
             self.restore()
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor):
+        return torch.equal(a, b)
+    return pickle.dumps(a) == pickle.dumps(b)  # NumPy's state holds an array.
 
 
 def _accelerators(values: list[Any]) -> set[torch.device]:

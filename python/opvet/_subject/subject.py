@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from opvet._hooks import tree
 from opvet._model.errors import OpvetError
-from opvet._subject import modules
+from opvet._subject import guard, modules
 from opvet._subject.copies import Copy, copy_all
 from opvet._subject.identity import identify
 from opvet._subject.modules import ModuleState
@@ -102,6 +102,29 @@ class Subject:
         self._stateful = [*reachable, *(p for m in self._modules for p in m.parameters())]
         self._random = RandomState.seeded(seed, self._stateful)
 
+    @property
+    def captured(self) -> list[Tensor]:
+        """The tensors within the operator's reach that are no inputs, such as a closure's."""
+        inputs = set(map(id, self.example.values.values()))
+        return [v for v in self._stateful if isinstance(v, Tensor) and id(v) not in inputs]
+
+    def sample_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sample:
+        """Another call, which may pass more or fewer of the declared parameters."""
+        names = self.identity.argument_names
+        names = [*names, *(p.name for p in self.identity.parameters[len(names) :])]
+        return Sample.of(names[: len(args)], args, kwargs, self.module_tensors)
+
+    def random_state(self, seed: int | None = None) -> RandomState:
+        """Of the generators within the operator's reach: as they are, or as `seed` sets them."""
+        if seed is None:
+            return RandomState(self._stateful)
+        return RandomState.seeded(seed, self._stateful)
+
+    def draws_random_numbers(self, sample: Sample) -> bool:
+        """Whether forward advances a generator. Raises ForwardRaised."""
+        self.run(sample)
+        return not all(self.random_state().agreement(self._random))
+
     def calling(self, fn: Callable[..., Any]) -> "Subject":
         """The same subject, with `fn` called in the operator's place."""
         twin = copy.copy(self)
@@ -115,16 +138,28 @@ class Subject:
             RandomState(self._stateful).restored_after(),
             torch.inference_mode(False),
             torch.enable_grad(),
+            guard.cushioned(),
         ):
             yield
 
-    def run(self, sample: Sample, inputs: Mapping[str, Copy] | None = None) -> Run:
-        """Calls the operator on `inputs`, by default fresh copies of the sample's tensors."""
+    def run(
+        self,
+        sample: Sample,
+        inputs: Mapping[str, Copy] | None = None,
+        *,
+        random: RandomState | None = None,
+        after: Run | None = None,
+    ) -> Run:
+        """Calls the operator on `inputs`, by default fresh copies of the sample's tensors.
+
+        It starts from the same state each time, unless it is given other `random` numbers, or is
+        to find the modules' attributes as they were `after` an earlier run.
+        """
         inputs = copy_all(sample.tensors) if inputs is None else inputs
         tensors = {name: copy.tensor for name, copy in inputs.items()}
         histories = {name: tensor.grad_fn for name, tensor in tensors.items()}
         with blaming(ForwardRaised):
-            output, state = self.call(sample.replace(tensors))
+            output, state = self.call(sample.replace(tensors), random=random, after=after)
         results = tree.tensors_in(output, "result")
         returned = set(map(id, results.values()))
         for name, tensor in tensors.items():
@@ -132,15 +167,24 @@ class Subject:
                 results[f"{name} (written)"] = tensor
         return Run(inputs, output, results, state)
 
-    def call(self, sample: Sample, fn: Callable[..., Any] | None = None) -> tuple[Any, ModuleState]:
+    def call(
+        self,
+        sample: Sample,
+        fn: Callable[..., Any] | None = None,
+        *,
+        random: RandomState | None = None,
+        after: Run | None = None,
+    ) -> tuple[Any, ModuleState]:
         """Calls the operator, or `fn` in its place, on the sample's very tensors."""
         before = ModuleState(self._modules)
         # The buffers of modules that are merely within reach are no inputs, yet must not change.
         lent = {id(b): b.clone() for module in self._bystanders() for b in module.buffers()}
         lent.update((id(t), sample.values[name]) for name, t in self.module_tensors.items())
         args, kwargs = sample.arguments()
-        self._random.restore()
+        (random or self._random).restore()
         try:
+            if after is not None:
+                after.state.restore()
             before.substitute(lent)
             return (fn or self.identity.call)(*args, **kwargs), ModuleState(self._modules)
         finally:

@@ -1,7 +1,7 @@
 """What a kind of variation is given, and what it yields."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from opvet._numerics.dice import Dice
 from opvet._subject.copies import is_plain
 from opvet._subject.sample import Sample
+from opvet._subject.signature import REQUIRED
 from opvet._subject.subject import ForwardRaised, Run, Subject
 
 # For a sample that may take other branches than the example. Causes come before their symptoms.
@@ -23,6 +24,11 @@ EVERY_CHECK = (
     "reference",
     "compile",
 )
+# For other values, which change no shape and no declaration.
+VALUE_CHECKS = ("memory", "gradient", "reference")
+# Variations that take one tensor at a time take no more than this many: a model has hundreds.
+MOST_SINGLES = 6
+_LISTED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +45,7 @@ class Variation:
         growth: The memory of its arguments and results, as a multiple of the example's.
         same_values: The arguments mean what they do in the example, so the answer must too.
         twice: A tensor's name, and the argument that it is also passed as.
+        may_refuse_late: It asks for a gradient that the example did not, so backward may refuse.
         used: The results that get a cotangent. None stands for all.
         lay_cotangent: Gives a cotangent another layout, and perhaps other values.
     """
@@ -51,6 +58,7 @@ class Variation:
     growth: float = 1.0
     same_values: bool = False
     twice: tuple[str, str] | None = None
+    may_refuse_late: bool = False
     used: tuple[str, ...] | None = None
     lay_cotangent: Callable[[Tensor], Tensor] | None = None
 
@@ -62,7 +70,7 @@ class Origin:
     subject: Subject
     sample: Sample
     results: Mapping[str, Tensor]
-    writable: tuple[str, ...]  # Those that it may, by some declaration.
+    writable: tuple[str, ...]  # The inputs that forward changes, or declares that it may.
     fixed: frozenset[str]  # The leaves that must stay as they are.
     seed: int
     most_growth: float  # What the memory budget allows, as a multiple of the example.
@@ -70,7 +78,7 @@ class Origin:
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
         """Those that may be varied."""
-        pinned = {id(self.sample.values[name]) for name in self.fixed}
+        pinned = {id(value) for name, value in self.sample.values.items() if name in self.fixed}
         return {
             name: tensor
             for name, tensor in self.sample.tensors.items()
@@ -89,6 +97,41 @@ class Origin:
     def affords(self, growth: float) -> bool:
         return growth <= self.most_growth
 
+    @functools.cached_property
+    def omitted(self) -> dict[str, Any]:
+        """The defaults of the parameters that the example does not pass."""
+        given = {name for name, _ in (*self.sample.positional, *self.sample.keywords)}
+        return {
+            parameter.name: parameter.default
+            for parameter in self.subject.identity.parameters
+            if parameter.name not in given | self.fixed and parameter.default is not REQUIRED
+        }
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.scalars | self.omitted
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        try:
+            return self.subject.draws_random_numbers(self.sample)
+        except ForwardRaised:
+            return False
+
+    def passing(self, changes: Mapping[str, Any]) -> Sample:
+        """The example with other values for some leaves, or for parameters that it leaves out."""
+        sample = self.sample.replace({k: v for k, v in changes.items() if k not in self.omitted})
+        added = {name: value for name, value in changes.items() if name in self.omitted}
+        if not added:
+            return sample
+        args, kwargs = sample.arguments()
+        # By position where that can be done: Function.apply takes no keywords on older releases.
+        for parameter in self.subject.identity.parameters[len(args) :]:
+            if not added or parameter.keyword_only or parameter.name in kwargs:
+                break
+            args.append(added.pop(parameter.name, parameter.default))
+        return self.subject.sample_of(args, kwargs | added)
+
     def dice(self, *purpose: object) -> Dice:
         return Dice(self.seed, "vary", *purpose)
 
@@ -98,3 +141,16 @@ class Origin:
             return self.subject.run(sample)
         except ForwardRaised:
             return None
+
+
+def listed(names: Iterable[str]) -> str:
+    """As in `x, w and b`."""
+    *rest, last = names
+    if len(rest) > _LISTED:
+        rest, last = rest[:_LISTED], f"{len(rest) - _LISTED + 1} others"
+    return f"{', '.join(rest)} and {last}" if rest else last
+
+
+def stated(names: Collection[str], state: str) -> str:
+    """As in `x and w are transposed`."""
+    return f"{listed(names)} {'is' if len(names) == 1 else 'are'} {state}"
