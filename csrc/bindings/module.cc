@@ -5,4 +5,5 @@ PYBIND11_MODULE(_opvet_C, m) {
   opvet::BindKernels(m);
   opvet::BindContract(m);
   opvet::BindObserver(m);
+  opvet::BindGuard(m);
 }

@@ -22,6 +22,16 @@ NAMES = {
     "CUSTOM_OPS": "torch._library.custom_ops:OPDEFS",
     "resolve_packet": "torch._C:_jit_resolve_packet",
     "OP_DB": "torch.testing._internal.common_methods_invocations:op_db",
+    "dispatch_dump": "torch._C:_dispatch_dump",
+    # Fake tensors and tracing.
+    "SIMPLE_REGISTRY": "torch._library.simple_registry:singleton",
+    "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "functorch_config": "torch._functorch.config:",
+    "aot_function": "torch._functorch.aot_autograd:aot_function",
+    "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     # autograd.Function.
     "BackwardCFunction": "torch.autograd.function:BackwardCFunction",
     "FunctionBase": "torch._C:_FunctionBase",

@@ -38,13 +38,19 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def copy_all(tensors: Mapping[str, Tensor]) -> dict[str, Copy]:
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def copy_all(
+    tensors: Mapping[str, Tensor], ready: Mapping[int, torch.UntypedStorage] | None = None
+) -> dict[str, Copy]:
     """Keeps strides, offsets, lazy bits and attributes, and which tensors share a storage.
 
     A copy that requires grad is no leaf, so that the operator may write to it, as it could to an
-    activation. A Parameter stays one.
+    activation. A Parameter stays one. `ready` has storages to use, by the address of the original.
     """
-    storages: dict[int, torch.UntypedStorage] = {}
+    storages = dict(ready or {})
     copies = {}
     for name, tensor in tensors.items():
         copy = leaf = _copy_data(tensor, storages)
@@ -76,7 +82,8 @@ def _copy_data(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Ten
         return tensor.detach().clone()
     storage = tensor.untyped_storage()
     if storage.data_ptr() not in storages or storage.nbytes() == 0:
-        storages[storage.data_ptr()] = storage.clone()
+        # storage.clone() would go round the installed allocator, and so get no fences.
+        storages[storage.data_ptr()] = bytes_of(storage).clone().untyped_storage()
     copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     copy.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
     if tensor.is_conj():

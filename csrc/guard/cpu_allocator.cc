@@ -1,0 +1,84 @@
+#include "csrc/guard/cpu_allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <limits>
+#include <memory>
+#include <utility>
+
+#include "csrc/guard/dispatch_hook.h"
+#include "csrc/guard/ledger.h"
+
+namespace opvet {
+namespace {
+
+class HostMemory final : public Memory {
+ public:
+  explicit HostMemory(c10::DataPtr memory) : memory_(std::move(memory)) {}
+
+  uint8_t* data() const override { return static_cast<uint8_t*>(memory_.get()); }
+  bool on_host() const override { return true; }
+
+  void Paint(ByteRange range, Word word) override { opvet::Paint(Bytes(range), word); }
+
+  std::optional<ByteRange> FindDamage(ByteRange range, Word word) const override {
+    const auto damage = opvet::FindDamage(Bytes(range), word);
+    if (!damage) return std::nullopt;
+    return ByteRange{range.begin + damage->begin, range.begin + damage->end};
+  }
+
+ private:
+  std::span<uint8_t> Bytes(ByteRange range) const {
+    return {data() + range.begin, data() + range.end};
+  }
+
+  c10::DataPtr memory_;
+};
+
+class GuardedAllocator final : public c10::Allocator {
+ public:
+  // Never destroyed: PyTorch keeps a pointer to it.
+  static GuardedAllocator& Get() {
+    static GuardedAllocator& allocator = *new GuardedAllocator;
+    return allocator;
+  }
+
+  c10::DataPtr allocate(size_t size) override {
+    // The wrapped allocator words the refusal of a size that would overflow with its fences.
+    constexpr size_t kAbsurd = std::numeric_limits<size_t>::max() / 4;
+    const std::shared_ptr<Ledger> ledger = Ledger::Current();
+    if (!ledger || size == 0 || size > kAbsurd || ledger->options().cpu_as_device ||
+        DispatchHook::IsAllocating()) {
+      return wrapped_.allocate(size);
+    }
+    auto memory =
+        std::make_unique<HostMemory>(wrapped_.allocate(size + 2 * Ledger::FenceFor(size)));
+    void* const address = ledger->Admit(std::move(memory), size);
+    // raw_allocate, which oneDNN uses, needs the context to be the address.
+    return {address, address, &Free, c10::Device(c10::kCPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &Free; }
+
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+
+ private:
+  GuardedAllocator() {
+    // The highest priority, since a lower one than the present allocator's would be ignored.
+    c10::SetCPUAllocator(this, std::numeric_limits<uint8_t>::max());
+  }
+
+  static void Free(void* address) {
+    if (!Ledger::Release(address)) Get().wrapped_.raw_deallocate(address);
+  }
+
+  c10::Allocator& wrapped_ = *c10::GetCPUAllocator();
+};
+
+}  // namespace
+
+void InstallCpuAllocator() { GuardedAllocator::Get(); }
+
+}  // namespace opvet

@@ -1,0 +1,30 @@
+#include "csrc/guard/guard.h"
+
+#include <utility>
+
+#include "csrc/guard/cpu_allocator.h"
+#include "csrc/guard/dispatch_hook.h"
+#include "csrc/guard/ledger.h"
+
+namespace opvet {
+
+Guard::Guard(GuardOptions options) {
+  InstallCpuAllocator();
+  if (options.devices || options.cpu_as_device || options.choose) {
+    hook_ = std::make_unique<DispatchHook>();
+  }
+  ledger_ = Ledger::Open(std::move(options));
+}
+
+Guard::~Guard() { Close(); }
+
+std::vector<Breach> Guard::Inspect() { return ledger_->Inspect(); }
+
+size_t Guard::LiveBytes() const { return ledger_->live_bytes(); }
+
+void Guard::Close() {
+  ledger_->Close();
+  hook_.reset();
+}
+
+}  // namespace opvet

@@ -1,0 +1,55 @@
+// The books of a guard: which allocations exist, and what their fences should hold.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "csrc/guard/guard.h"
+#include "csrc/guard/memory.h"
+
+namespace opvet {
+
+struct Block;
+
+class Ledger : public std::enable_shared_from_this<Ledger> {
+ public:
+  static std::shared_ptr<Ledger> Open(GuardOptions options);
+
+  // The one that was opened last, or null.
+  static std::shared_ptr<Ledger> Current();
+
+  // The width of each fence of an allocation.
+  static size_t FenceFor(size_t size);
+
+  // Takes back an address that Admit gave out. False for any other.
+  static bool Release(void* address);
+
+  explicit Ledger(GuardOptions options);
+
+  // Paints `memory`, which has room for `size` bytes and two fences, and returns their address.
+  void* Admit(std::unique_ptr<Memory> memory, size_t size);
+
+  std::vector<Breach> Inspect();
+  void Close();
+
+  const GuardOptions& options() const { return options_; }
+  size_t live_bytes() const { return live_bytes_; }
+
+ private:
+  void TrimQuarantine();
+
+  const GuardOptions options_;
+  std::atomic<int64_t> next_serial_ = 0;
+  std::atomic<size_t> live_bytes_ = 0;
+
+  // The rest is under the lock of the table of all blocks.
+  bool open_ = true;
+  std::deque<std::shared_ptr<Block>> quarantine_;  // Freed, and held back from reuse.
+  size_t quarantined_bytes_ = 0;
+  std::vector<Breach> retired_;  // Of the blocks that have left the quarantine.
+};
+
+}  // namespace opvet
