@@ -13,6 +13,7 @@ from opvet._model.finding import printable
 # `run(options) -> int`. Only the chosen one is imported: some need torch and others must not.
 _COMMANDS = {
     "sweep": "Run the checks over PyTorch's operator database, or your own OpInfo entries.",
+    "fuzz": "Compare random models with eager after export, unflatten and compile.",
     "explain": "Say what a finding's code means and how to fix it.",
     "build": "Build the native extension for the installed torch.",
 }

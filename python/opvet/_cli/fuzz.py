@@ -1,0 +1,121 @@
+"""`opvet fuzz`: random module graphs against export, unflatten and compile."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from opvet._cli.flags import natural, positive, shard, split
+from opvet._cli.progress import progress
+from opvet._fuzz.campaign import FATES, Campaign
+from opvet._fuzz.plan import DEFAULT_STAGES, Plan
+from opvet._fuzz.program import FAMILIES
+from opvet._fuzz.script import EXPORTED, PASSES, STAGES
+from opvet._model.errors import OpvetError
+from opvet._model.names import unknown_name
+from opvet._report.known_findings import KnownFindings
+from opvet._report.text_format import verdict
+
+# Each job holds a process with torch in it, of about 400 MB.
+_MOST_JOBS = 256
+# A wait on a pipe takes its milliseconds as a C int.
+_LONGEST_TIMEOUT = 1_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def several(flag: str, text: str) -> None:
+        parser.add_argument(flag, metavar="NAME", action="extend", type=split, help=text)
+
+    add = parser.add_argument
+    parser.epilog = "--family and --stage can be repeated, and take lists with commas."
+    add("--programs", metavar="N", type=positive, default=100, help="default: 100")
+    add("--seed", type=natural, default=0, help="default: 0")
+    add(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        default=Path("opvet-fuzz"),
+        help="for the reproducers (default: opvet-fuzz)",
+    )
+    add("--op", metavar="MODULE:NAME", help="your operator, to weave into the programs")
+    several("--family", f"{', '.join(FAMILIES)} (default: all)")
+    several("--stage", f"{', '.join(DEFAULT_STAGES)} (the default), inductor")
+    add("--jobs", metavar="N", type=positive, default=1, help="processes (default: 1)")
+    add("--shard", metavar="I/N", type=shard, default=(0, 1), help="run part I of N, from 1")
+    add("--known", metavar="FILE", type=Path, help="a known-findings file")
+    add("--time", metavar="SECONDS", type=positive, help="start no program after this")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=positive,
+        default=120,
+        help="for one program in one stage (default: 120)",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    campaign = Campaign(plan := _plan(options), KnownFindings(options.known))
+    try:
+        plan.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=plan.out).close()
+    except OSError as error:
+        raise OpvetError(f"cannot write to {plan.out}: {error.strerror}") from error
+    if plan.operator:
+        sys.path.append(str(Path.cwd()))
+    try:
+        with tempfile.TemporaryDirectory() as home, progress(len(plan.indices)) as show:
+            set_hypothesis_home_dir(home)  # Or it leaves a cache in the working directory.
+            campaign.run(show)
+    finally:
+        set_hypothesis_home_dir(None)
+        if campaign.tally or campaign.causes:
+            _print(campaign)
+    compared = any(fate in ("passed", "failed", "known") for _, fate in campaign.tally)
+    if plan.indices and not compared:
+        cause = "every program was invalid or refused" if campaign.done else "--time ran out first"
+        raise OpvetError(f"nothing was compared: {cause}")
+    return 0 if campaign.report().ok else 1
+
+
+def _plan(options: argparse.Namespace) -> Plan:
+    stages = _chosen("stage", options.stage or DEFAULT_STAGES, [*DEFAULT_STAGES, *STAGES])
+    if set(stages) & set(PASSES) and not set(stages) & set(EXPORTED):
+        stages = ("module", *stages)  # What a pass gives has to be run somehow.
+    for flag, most in (("jobs", _MOST_JOBS), ("timeout", _LONGEST_TIMEOUT)):
+        if getattr(options, flag) > most:
+            raise OpvetError(f"--{flag} can be at most {most}")
+    return Plan(
+        out=options.out,
+        programs=options.programs,
+        seed=options.seed,
+        shard=options.shard,
+        families=_chosen("family", options.family or FAMILIES, FAMILIES),
+        stages=stages,
+        operator=options.op,
+        jobs=options.jobs,
+        timeout=options.timeout,
+        time=options.time,
+    )
+
+
+def _chosen(kind: str, names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    """In the order of `known`, so that the order of the flags does not change the programs."""
+    known = list(dict.fromkeys(known))
+    for name in names:
+        if name not in known:
+            raise OpvetError(unknown_name(kind, name, known))
+    return tuple(name for name in known if name in names)
+
+
+def _print(campaign: Campaign) -> None:
+    report = campaign.report()
+    for finding in report.findings:
+        print(finding, end="\n\n")
+    head = f"{campaign.done} of {len(campaign.plan.indices)} programs"
+    print(f"{head:24}" + "".join(f"{fate:>12}" for fate in FATES))
+    for stage in campaign.stages:
+        print(f"{stage:24}" + "".join(f"{campaign.tally[stage, fate]:12}" for fate in FATES))
+    print(f"\n{verdict(report.findings, [], report.ok)}")

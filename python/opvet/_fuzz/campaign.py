@@ -1,0 +1,147 @@
+"""Runs a plan: each job takes the next program through the stages, and shrinks what is new."""
+
+import contextlib
+import dataclasses
+import tempfile
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from opvet._fuzz.causes import Cause
+from opvet._fuzz.generate import Generator, Stop
+from opvet._fuzz.plan import Plan
+from opvet._fuzz.program import Program
+from opvet._fuzz.rig import Failure, Rig
+from opvet._fuzz.script import PASSES, STAGES
+from opvet._fuzz.shrink import Shrinker
+from opvet._fuzz.symptoms import Symptom
+from opvet._model.result import Result, Status
+from opvet._report.known_findings import KnownFindings
+from opvet._report.report import Report
+
+FATES = ("passed", "failed", "known", "unsupported", "invalid", "blocked")
+# How often a worker is killed again, in case its job had just restarted it.
+_KILL_SECONDS = 0.1
+
+
+class Campaign:
+    """It fills as it runs, so that an interrupt loses nothing."""
+
+    def __init__(self, plan: Plan, known: KnownFindings) -> None:
+        self.plan, self._known = plan, known
+        self.stages = [stage for stage in STAGES if stage in plan.stages]
+        self.causes: list[Cause] = []
+        self.tally: Counter[tuple[str, str]] = Counter()  # By stage and fate.
+        self.done = 0
+        passes = frozenset(PASSES) & frozenset(plan.stages)
+        self._generator = Generator(plan.seed, plan.families, passes, bool(plan.operator))
+        self._indices = iter(plan.indices)
+        self._rigs: list[Rig] = []
+        self._started = time.monotonic()
+        self._interrupted = threading.Event()
+        self._lock = threading.Lock()
+        # A job waits while another shrinks the same symptom: the result may explain its failure.
+        self._shrinking: defaultdict[Symptom, threading.Lock] = defaultdict(threading.Lock)
+
+    def run(self, show: Callable[[int, str], None]) -> None:
+        jobs = max(1, min(self.plan.jobs, len(self.plan.indices)))
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(jobs) as pool:
+            futures = [pool.submit(self._job, Path(folder), show) for _ in range(jobs)]
+            try:
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            finally:
+                self._interrupted.set()
+                while wait(futures, timeout=_KILL_SECONDS).not_done:
+                    for rig in self._rigs:
+                        rig.worker.kill()
+
+    def report(self) -> Report:
+        findings = [cause.finding() for cause in self.causes]
+        findings.sort(key=lambda finding: (finding.severity, finding.subject))
+        return Report(findings, [self._result(stage) for stage in self.stages])
+
+    def _result(self, stage: str) -> Result:
+        counts = {fate: self.tally[stage, fate] for fate in FATES if self.tally[stage, fate]}
+        status: Status = "passed" if "passed" in counts else "inconclusive"
+        detail = ", ".join(f"{count} {fate}" for fate, count in counts.items()) or "no program ran"
+        return Result("programs", stage, "failed" if "failed" in counts else status, detail)
+
+    def _out_of_time(self) -> bool:
+        return self.plan.time is not None and time.monotonic() - self._started > self.plan.time
+
+    def _job(self, folder: Path, show: Callable[[int, str], None]) -> None:
+        rig = Rig(self.plan, folder, self._interrupted)
+        self._rigs.append(rig)
+        with contextlib.closing(rig.worker), contextlib.suppress(Stop):
+            while not self._out_of_time() and (index := next(self._indices, None)) is not None:
+                self._examine(rig, index)
+                with self._lock:
+                    self.done += 1
+                    show(self.done, f"{len(self.causes)} found")
+
+    def _examine(self, rig: Rig, index: int) -> None:
+        program, blocked = self._generator.program(index), False
+        for stage in self.stages:
+            if blocked and stage == "unflatten":
+                fate = "blocked"
+            else:
+                script, verdict = rig.attempt(program, stage)
+                if isinstance(verdict, Symptom):
+                    failure = self._blamed(rig, Failure(index, program, script, verdict))
+                    with self._shrinking[verdict]:
+                        fate = self._file(rig, failure)
+                    # What is wrong with the exported program is wrong however it is run.
+                    blocked = stage == "module" and verdict.comparisons != ("keys",)
+                else:
+                    fate = verdict
+            with self._lock:
+                self.tally[stage, fate] += 1
+
+    def _blamed(self, rig: Rig, failure: Failure) -> Failure:
+        """The failure without the user's operator, if it does not need it."""
+        program: Program = dataclasses.replace(failure.program, stand_in=True)
+        if "operator" not in failure.script.features:
+            return dataclasses.replace(failure, program=program)
+        script, verdict = rig.attempt(program, failure.script.stage, failure.symptom.comparisons)
+        if verdict != failure.symptom:
+            return failure
+        return dataclasses.replace(failure, program=program, script=script)
+
+    def _file(self, rig: Rig, failure: Failure) -> str:
+        """Returns the program's fate."""
+        cause = Cause(failure, self.plan, doubt="the run ended before the reproducer was tried")
+        # Programs are random, so a run that misses a known fault does not show that it is fixed.
+        new, _ = self._known.sift(
+            failure.symptom.subject, cause.circumstances(), [cause.finding()], all_checks=False
+        )
+        if not new:
+            return "known"
+        for earlier in list(self.causes):
+            if earlier.explains(failure):
+                earlier.programs += 1
+                return "failed"
+        shrinker = Shrinker(failure, rig, self._out_of_time)
+        try:
+            shrinker.run(self._generator)
+        finally:
+            cause.failure = shrinker.best
+            self._add(cause, rig.environment.torch_version)
+        # An earlier program may have left torch in a bad state, or the machine been busy.
+        rig.restart()
+        recurs = rig.run(cause.failure.script) == cause.failure.symptom
+        cause.doubt = None if recurs else "the reproducer did not fail so in a new process"
+        return "failed"
+
+    def _add(self, cause: Cause, torch_version: str) -> None:
+        with self._lock:
+            for earlier in [other for other in self.causes if cause.explains(other.failure)]:
+                # It was not shrunk as far.
+                cause.programs += earlier.programs
+                self.causes.remove(earlier)
+                earlier.path.unlink(missing_ok=True)
+            self.causes.append(cause)
+        cause.write(torch_version)

@@ -1,0 +1,92 @@
+"""A cause stands for all the failures that look like its shrunk program, and has a reproducer."""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from opvet._fuzz.plan import Plan
+from opvet._fuzz.rig import Failure
+from opvet._fuzz.script import reproducer
+from opvet._model.errors import OpvetError
+from opvet._model.finding import Finding, Location
+from opvet._report.known_findings import Circumstances
+
+_PRESENT = "yes"
+
+
+@dataclass(eq=False)
+class Cause:
+    failure: Failure
+    plan: Plan
+    programs: int = 1
+    doubt: str | None = None  # Why the reproducer is not known to fail in a new process.
+
+    @property
+    def needs_operator(self) -> bool:
+        return "operator" in self.failure.script.features
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """The features that a program with the same symptom must have to be put down to this."""
+        if self.needs_operator:
+            return frozenset({"operator"})
+        return frozenset() if self.failure.symptom.names_its_cause else self.failure.script.features
+
+    def explains(self, failure: Failure) -> bool:
+        features = failure.script.features
+        same = failure.symptom == self.failure.symptom
+        return same and self.needs <= features and self.needs_operator == ("operator" in features)
+
+    @property
+    def path(self) -> Path:
+        name = re.sub(r"[\W_]+", "_", self.failure.symptom.subject.lower(), flags=re.ASCII)
+        suffix = f"_{zlib.crc32(' '.join(sorted(self.needs)).encode()):08x}" * bool(self.needs)
+        return self.plan.out / f"{name.strip('_')}{suffix}.py"
+
+    def circumstances(self) -> Circumstances:
+        return {feature: [_PRESENT] for feature in self.failure.script.features}
+
+    def write(self, torch_version: str) -> None:
+        symptom, script = self.failure.symptom, self.failure.script
+        header = [
+            f"# {symptom.subject}, on torch {torch_version}.",
+            "# This script exits with a non-zero status while the fault is there.",
+        ]
+        if symptom.hung:
+            timer = f"faulthandler.dump_traceback_later({self.plan.timeout:g}, exit=True)"
+            header += ["import faulthandler", timer]
+        try:
+            self.path.write_text(reproducer(script, header), "utf-8")
+        except OSError as error:
+            raise OpvetError(f"cannot write a reproducer: {error}") from error
+
+    def finding(self) -> Finding:
+        symptom = self.failure.symptom
+        entry: dict[str, object] = {"code": symptom.code, "subject": symptom.subject}
+        if self.needs:
+            entry["when"] = dict.fromkeys(sorted(self.needs), _PRESENT)
+        blame = None
+        if self.needs_operator:
+            blame = f"{self.plan.operator}; plain torch in its place does not fail so"
+        elif self.plan.operator:
+            blame = "PyTorch; this fails without your operator"
+        notes = {
+            "says": symptom.detail,
+            "with": ", ".join(sorted(self.failure.script.features)),
+            "blame": blame,
+            "doubt": self.doubt,
+            "seen": f"in {self.programs} program{'s' * (self.programs > 1)}",
+            "entry": json.dumps(entry | {"reason": ""}),
+        }
+        asked_about = self.needs_operator or not self.plan.operator
+        return Finding(
+            code=symptom.code,
+            severity="error" if asked_about and not self.doubt else "warning",
+            message=symptom.message,
+            subject=symptom.subject,
+            location=Location(str(self.path), 1),
+            notes=tuple((label, text) for label, text in notes.items() if text),
+            replay=self.plan.replay(self.failure.index),
+        )
