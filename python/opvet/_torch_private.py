@@ -32,6 +32,11 @@ NAMES = {
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "disable_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "mode_count": "torch._C:_len_torch_dispatch_stack",
     # autograd.Function.
     "BackwardCFunction": "torch.autograd.function:BackwardCFunction",
     "FunctionBase": "torch._C:_FunctionBase",
@@ -42,6 +47,9 @@ NAMES = {
     "FrameExecStrategy": "torch._C:_dynamo.eval_frame._FrameExecStrategy",
     "torch_function_all_disabled": "torch._C:_is_torch_function_all_disabled",
     # Tensors.
+    "lazy_clone": "torch:_lazy_clone",
+    "is_cow_tensor": "torch._C:_is_cow_tensor",
+    "preserve_version": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "neg_view": "torch:_neg_view",
     "version_of": "torch._C:TensorBase._version.__get__",
     "base_of": "torch._C:TensorBase._base.__get__",

@@ -56,6 +56,7 @@ class _Forward:
 class _ThreadState(threading.local):
     contexts: list[Any] = field(default_factory=list)  # Of the methods in flight.
     awaiting_setup: _Forward | None = None
+    diversion: patching.Interceptor | None = None
     saved: dict[int, Snapshot | None] = field(default_factory=dict)  # By id of a backward's ctx.
 
 
@@ -83,7 +84,20 @@ def listening(listener: Listener) -> Iterator[None]:
                 _thread.awaiting_setup = None
 
 
+@contextlib.contextmanager
+def diverted(interceptor: patching.Interceptor) -> Iterator[None]:
+    """Hands this thread's calls to `interceptor`. Meanwhile no listener hears of them."""
+    previous, _thread.diversion = _thread.diversion, interceptor
+    try:
+        with listening(lambda _: None):
+            yield
+    finally:
+        _thread.diversion = previous
+
+
 def _intercept(call: Invocation) -> Any:
+    if _thread.diversion is not None:
+        return _thread.diversion(call)
     ctx = call.args[0] if call.args and isinstance(call.args[0], FunctionCtx) else None
     # A method that passes its ctx on, as to a base class, answers for the whole of the work.
     delegated = ctx is not None and any(ctx is other for other in _thread.contexts)
@@ -175,7 +189,7 @@ def _facts_of(call: Invocation) -> _Facts:
     key = (call.method, len(call.args), getattr(call.fn, "__code__", None))
     if key not in known:
         method = "forward" if call.method == "forward" else "backward"
-        name, source = _custom_op_behind(call.cls) or (call.cls.__name__, call.fn)
+        name, source = custom_op_behind(call.cls) or (call.cls.__name__, call.fn)
         own = source is call.fn
         known[key] = _Facts(
             name,
@@ -186,7 +200,7 @@ def _facts_of(call: Invocation) -> _Facts:
     return known[key]
 
 
-def _custom_op_behind(cls: type) -> tuple[str, Callable[..., Any]] | None:
+def custom_op_behind(cls: type) -> tuple[str, Callable[..., Any]] | None:
     """The name and the backward that the user knows, if `cls` is a generated Function."""
     if cls.__name__.startswith(_GENERATED):
         for name, definition in list(_torch_private.CUSTOM_OPS.items()):

@@ -190,6 +190,11 @@ class Subject:
         finally:
             before.restore()
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The subject if it is a module, and those that it is handed or can reach."""
+        return self._modules
+
     def _bystanders(self) -> list[nn.Module]:
         return [module for module in self._modules if module is not self.identity.module]
 
