@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from opvet._checks import alias, gradient, last_words, mutation, reference, transforms
+from opvet._checks import alias, gradient, last_words, memory, mutation, reference, transforms
+from opvet._checks import compile as compile_check
 from opvet._checks.ledger import Ledger
 from opvet._checks.trial import Outcome, Trial
 from opvet._model.attempt import Attempt
@@ -24,9 +25,11 @@ from opvet._vary.variation import Origin, Variation
 CHECKS: Mapping[str, Callable[[Trial], Outcome]] = {
     "mutation": mutation.run,
     "alias": alias.run,
+    "memory": memory.run,
     "gradient": gradient.run,
     "reference": reference.run,
     "transforms": transforms.run,
+    "compile": compile_check.run,
 }
 
 # Without max_bytes, a variation may take this much, or this many times the example if that is more.
