@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opvet._checks.entry import check
+    from opvet._graph.graph import backward_graph
     from opvet._model.finding import Finding
     from opvet._model.result import Result
     from opvet._report.report import CheckFailed, Report
@@ -18,6 +19,7 @@ __all__ = [
     "Finding",
     "Report",
     "Result",
+    "backward_graph",
     "check",
 ]
 
@@ -26,6 +28,7 @@ _HOMES = {
     "Finding": "_model.finding",
     "Report": "_report.report",
     "Result": "_model.result",
+    "backward_graph": "_graph.graph",
     "check": "_checks.entry",
 }
 
