@@ -60,7 +60,9 @@ def operators(dtype: torch.dtype) -> dict[str, Operator]:
         "rms_norm": lambda x: F.rms_norm(x, (SIDE,), vector),
         "group_norm": lambda x: F.group_norm(image(x), 2),
         "normalize": F.normalize,
-        "attention": lambda x: F.scaled_dot_product_attention(heads(x), heads(other), heads(weight)),
+        "attention": lambda x: F.scaled_dot_product_attention(
+            heads(x), heads(other), heads(weight)
+        ),
         "row sum": lambda x: x.sum(-1),
         "variance": lambda x: x.var(-1),
         "cumsum": lambda x: x.cumsum(-1),

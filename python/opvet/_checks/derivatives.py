@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opvet._checks.trial import Trial
 from opvet._model.finding import Finding
-from opvet._numerics import confirmation, precision
+from opvet._numerics import confirmation, precision, symmetry
 from opvet._numerics.confirmation import Mismatch
 from opvet._numerics.probe import Evaluation, Function, Prober
 from opvet._numerics.spike import find_spike
@@ -34,8 +34,7 @@ class Composed:
             cotangents = {name: v.to(self.dtypes[name]) for name, v in cotangents.items()}
         gradient = self.backward.pullback(cotangents)
         if gradient is not None and self.hermitian:
-            wide = gradient.to(wider(gradient.dtype))
-            return _lower(wide + wide.mH, diagonal=0.5)
+            return symmetry.mirrored_gradient(gradient.to(wider(gradient.dtype)))
         return gradient
 
 
@@ -54,7 +53,7 @@ class Derivative:
 
         def function(values: Tensor) -> Evaluation | None:
             if self._hermitian:
-                values = _lower(values, diagonal=1.0) + values.tril(-1).mH
+                values = symmetry.mirrored(values)
             try:
                 partial = evaluate(self.trial.subject, sample, self.name, values)
             except ForwardRaised:
@@ -69,7 +68,7 @@ class Derivative:
 
     def decide(self) -> Verdict:
         verdict = survey(self.prober, self.shapes)
-        if not isinstance(verdict, Agreement) and _is_hermitian(self.example):
+        if not isinstance(verdict, Agreement) and symmetry.is_hermitian(self.example):
             # Operators such as cholesky read one triangle, and promise nothing off the symmetry.
             self._hermitian = True
             self.prober = self.prober_for(self.function(self.trial.sample))
@@ -132,18 +131,7 @@ class Derivative:
         )
 
 
-def _is_hermitian(tensor: Tensor) -> bool:
-    """But for the rounding of a product such as a @ a.T. A constant tensor does not count."""
-    if tensor.dim() < 2 or tensor.shape[-1] != tensor.shape[-2] or tensor.shape[-1] < 2:
-        return False
-    values = tensor.detach()
-    asymmetry = precision.norm(precision.widened(values - values.mH))
-    spread = precision.norm(precision.widened(values - values[..., :1, :1]))
-    return asymmetry < precision.allowance(tensor.dtype) * spread
-
-
-def _lower(matrices: Tensor, diagonal: float) -> Tensor:
-    """The lower triangle, with the real part of the diagonal scaled."""
-    lower = matrices.tril(-1)
-    lower.diagonal(0, -2, -1).copy_(matrices.diagonal(0, -2, -1).real * diagonal)
-    return lower
+def is_measurable(result: Tensor) -> bool:
+    """Whether a difference of two such results says anything."""
+    usable = precision.is_measurable(result.dtype) and not (result.is_nested or result.is_meta)
+    return usable and result.numel() > 0

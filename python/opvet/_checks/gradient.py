@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from opvet._checks.baseline import cotangents_for
-from opvet._checks.derivatives import Derivative
+from opvet._checks.derivatives import Derivative, is_measurable
 from opvet._checks.trial import Outcome, Trial
 from opvet._checks.wording import backward_failure, mismatch_finding, percent
 from opvet._model.finding import Finding
@@ -33,10 +33,10 @@ def run(trial: Trial) -> Outcome:
     doubts, passes = [], {}
     shapes = {}
     for name, result in example.differentiable.items():
-        if not precision.is_measurable(result.dtype) or result.is_nested:
-            doubts.append(f"`{name}` is {describe(result)}, of which no difference can be taken")
-        elif result.numel():
+        if is_measurable(result):
             shapes[name] = tuple(result.shape)
+        elif result.is_nested or result.numel():
+            doubts.append(f"`{name}` is {describe(result)}, of which no difference can be taken")
     dtypes = [t.dtype for t in (*trial.sample.tensors.values(), *example.results.values())]
     del example
 
@@ -47,8 +47,12 @@ def run(trial: Trial) -> Outcome:
             doubts.append(f"`{name}` is not a dense tensor of 16 bits or more")
             continue
         derivative = Derivative(trial, name, shapes, precision.coarsest(dtypes))
-        if trial.variation and screen(derivative.prober, shapes):
+        screened = screen(derivative.prober, shapes) if trial.variation else None
+        if screened == "clean":
             passes[name] = "screened"
+            continue
+        if screened == "blind":
+            doubts.append(f"`{name}`: noise hides the slope")
             continue
         verdict = derivative.decide()
         if isinstance(verdict, Mismatch):
@@ -103,4 +107,5 @@ def _sensitivity(agreement: Agreement) -> str:
     seen = [
         f"{kind} {percent(error, up=True)}" for kind, error in kinds.items() if 0 < error < math.inf
     ]
-    return f"would have seen errors from {', '.join(seen)}"
+    caveat = " (over long steps: forward moves in fine ones)" if agreement.stepped else ""
+    return f"would have seen errors from {', '.join(seen)}{caveat}"

@@ -17,7 +17,7 @@ from opvet._model.finding import Finding, Location
 from opvet._numerics import region
 from opvet._numerics.confirmation import Mismatch
 from opvet._numerics.narrowing import Fault, narrow
-from opvet._numerics.reading import Reading, hits, relative_error
+from opvet._numerics.reading import Reading, is_flat, relative_error
 from opvet._numerics.survey import screen
 from opvet._subject.sample import describe
 from opvet._subject.subject import Raised
@@ -105,7 +105,7 @@ def _hints(derivative: Derivative, mismatch: Mismatch, fault: Fault) -> Iterator
     """The most telling first."""
     readings, shape = fault.readings, derivative.prober.shape
     lost = all(reading.backward_zero for reading in readings)
-    if all(reading.forward_flat for reading in hits(readings)):
+    if is_flat(readings):
         yield (
             "forward is flat where backward has a slope: a mask that backward forgets, or a "
             f"straight-through estimator; {_WAIVER}"
@@ -157,7 +157,7 @@ def _swapped_with(derivative: Derivative) -> str | None:
             if tensor.is_complex() != derivative.example.is_complex():
                 continue
             prober = derivative.prober_for(derivative.function(sample, gradient_of=other))
-            if screen(prober, derivative.shapes):
+            if screen(prober, derivative.shapes) == "clean":
                 return other
     return None
 

@@ -9,16 +9,19 @@ import statistics
 from dataclasses import dataclass
 
 from opvet._numerics.probe import Family, Prober
-from opvet._numerics.reading import HIT, Reading, hits
+from opvet._numerics.reading import HIT, Reading, hits, is_flat
 
 # At 4 chance hits in 100, five of twelve come less than once in 10^4 tries. A fault that hits two
 # times in three, the weakest that a pass claims to see, gets there 98 times in 100.
 _HITS_NEEDED, _MOST_REPEATS, _GIVE_UP_AFTER = 5, 12, 4
 # The other rungs that are asked, relative to the suspicious one.
 _LADDER = (-1, 1, -2, 2, -4, 4, -7, 7, -10, 10, -14, 14)
-# A rung refutes with five clean readings, and supports with two hits. A true error reads clean one
-# time in four, and so is refuted at about one rung in 200.
-_CLEAN_TO_REFUTE, _HITS_TO_SUPPORT, _MOST_PER_RUNG = 5, 2, 8
+# A rung refutes with six clean readings before a second unclean one, and supports with two hits. A
+# true error reads clean one time in four, and so is refuted at about one rung in 600.
+_CLEAN_TO_REFUTE, _HITS_TO_SUPPORT, _MOST_PER_RUNG = 6, 2, 9
+# A staircase follows its trend over long steps. That excuses a backward that gives the trend only
+# if the stairs are fine enough to be rounding: seen through by this rung, or two above the usual.
+_ROUNDING_RUNG = -4
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ def cross_examine(
     slope = statistics.median(abs(r.residual) / r.lever for r in mismatch.readings)
     share = statistics.median(abs(r.residual) / r.signal for r in hits(mismatch.readings))
     supporting = []
+    if is_flat(mismatch.readings):
+        rungs = range(rungs.start, max(_ROUNDING_RUNG, prober.usual_rung + 2, mismatch.rung) + 1)
     for rung in (mismatch.rung + offset for offset in _LADDER):
         if rung not in rungs:
             continue
@@ -71,8 +76,9 @@ def cross_examine(
         if len(clean) >= _CLEAN_TO_REFUTE:
             flat = all(reading.signal == 0 for reading in clean)
             return Refuted(rung, flat, min([mismatch.rung, *supporting]))
-        if len(against) >= _HITS_TO_SUPPORT:
-            supporting += [rung] * any(not (r.faint and r.forward_flat) for r in against)
+        faint = is_flat(against) and all(reading.faint for reading in against)
+        if len(against) >= _HITS_TO_SUPPORT and not faint:
+            supporting.append(rung)
     if not supporting:
         return Unconfirmed("forward and backward disagree at one step length, and no other tells")
     return mismatch
@@ -93,13 +99,12 @@ def _ask(
     for taken in range(1, _MOST_PER_RUNG + 1):
         if reading := prober.probe(family, rung):
             readings.append(reading)
-        clean = [
-            r
-            for r in readings
-            if HIT * r.noise + r.bias < expected(r) and abs(r.residual) < expected(r) / 2
-        ]
+        sighted = [r for r in readings if HIT * r.noise + r.bias < expected(r)]
+        clean = [r for r in sighted if abs(r.residual) < expected(r) / 2]
+        if len(sighted) - len(clean) >= 2:
+            clean = []
         against = [r for r in hits(readings) if abs(r.residual) >= expected(r) / 2]
-        mute = taken >= 3 and not clean and not against
+        mute = taken >= 4 and not clean and not against
         if mute or len(clean) >= _CLEAN_TO_REFUTE or len(against) >= _HITS_TO_SUPPORT:
             break
     return clean, against

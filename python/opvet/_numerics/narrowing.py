@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from opvet._model.finding import ErrorMap
 from opvet._numerics import confirmation, region
@@ -13,7 +14,9 @@ from opvet._numerics.reading import Reading, hits, relative_error
 from opvet._numerics.region import Box, Region
 
 # Bisection stops after this many probes, whatever the size, and reports the box that it has.
-_MOST_PROBES = 120
+_MOST_PROBES = 160
+# A box with more of the tensor than this may owe its edges to a faint error's bad luck.
+_CONFINED = 3 / 4
 _MOST_RESULTS_TRIED = 8
 _MAP_ROWS, _MAP_COLUMNS = 8, 4
 
@@ -39,7 +42,7 @@ def narrow(prober: Prober, mismatch: Mismatch, shapes: Mapping[str, tuple[int, .
     mismatch = _isolate_result(prober, mismatch)
     family, rung, shape = mismatch.family, mismatch.rung, prober.shape
     result = family.results[0] if len(family.results) == 1 else None
-    search = _Search(prober, rung)
+    search = _Search(prober, rung, relative_error(mismatch.readings))
     base = Family("aligned" if family.direction == "aligned" else "random", family.results)
     if family.direction in ("shift", "radial") and not search.wrong(base):
         base = Family(family.direction, family.results)
@@ -79,47 +82,54 @@ def _isolate_result(prober: Prober, mismatch: Mismatch) -> Mismatch:
 
 
 class _Search:
-    def __init__(self, prober: Prober, rung: int) -> None:
-        self.prober, self.rung = prober, rung
+    def __init__(self, prober: Prober, rung: int, error: float) -> None:
+        self.prober, self.rung, self.error = prober, rung, error
 
     def read(self, family: Family, count: int) -> list[Reading]:
         readings = (self.prober.probe(family, self.rung) for _ in range(count))
         return [reading for reading in readings if reading]
 
     def wrong(self, family: Family) -> bool:
-        """Two hits in four. A part is called right only if the probes had a signal to go by."""
+        """A part is right only if its residuals are noise, or far below the error at large."""
         readings = self.read(family, 2)
-        if len(hits(readings)) == 1 or any(r.hit for r in readings):
-            readings += self.read(family, 2 * (len(hits(readings)) < 2))
-        blind = all(reading.signal and reading.blur > 1 / 4 for reading in readings)
-        return blind or len(hits(readings)) >= 2
+        if len(hits(readings)) < 2:
+            readings += self.read(family, 2)
+        residual = math.hypot(*(r.residual for r in readings))
+        allowed = math.hypot(*(max(self.error * r.signal / 3, 1.5 * r.noise) for r in readings))
+        blind = all(r.signal and r.blur > 1 / 4 for r in readings)
+        return blind or len(hits(readings)) >= 2 or residual > allowed
 
     def confine(self, shape: tuple[int, ...], family: Callable[[Box], Family]) -> Box | None:
-        """A box outside which nothing is wrong, or None if that is the whole tensor."""
+        """A box outside which nothing is wrong, or None if that is most of the tensor."""
         limit = self.prober.count + _MOST_PROBES
         box = region.whole(shape)
+
+        def right(dim: int, from_end: bool, near: int, far: int) -> bool:
+            span = (shape[dim] - far, shape[dim] - near) if from_end else (near, far)
+            part = family(region.narrowed(box, dim, *span))
+            # The first slice is asked twice, lest chance trim a fault that is everywhere.
+            asked = range(1 if near else 2)
+            return self.prober.count < limit and not any(self.wrong(part) for _ in asked)
+
         for dim, size in enumerate(shape):
-
-            def right(start: int, stop: int, box: Box = box, dim: int = dim) -> bool:
-                within = self.prober.count < limit
-                return within and not self.wrong(family(region.narrowed(box, dim, start, stop)))
-
-            start = _longest(size - 1, lambda n: right(0, n))
-            stop = size - _longest(size - 1 - start, lambda n, size=size: right(size - n, size))  # type: ignore[misc]
+            start = _right_slices(size - 1, partial(right, dim, False))
+            stop = size - _right_slices(size - 1 - start, partial(right, dim, True))
             box = region.narrowed(box, dim, start, stop)
-        return None if box == region.whole(shape) else box
+        volume = math.prod(stop - start for start, stop in box)
+        return box if volume <= _CONFINED * math.prod(shape) else None
 
 
-def _longest(most: int, holds: Callable[[int], bool]) -> int:
-    """The greatest n up to `most` for which a condition holds that is true up to some point."""
-    if most < 1 or not holds(1):
+def _right_slices(most: int, right: Callable[[int, int], bool]) -> int:
+    """How many slices from one end are right, up to `most`.
+
+    Each test leaves out those that are known to be, which would only dilute a fault.
+    """
+    if most < 1 or not right(0, 1):
         return 0
-    if most == 1 or holds(most):
-        return most
-    good, bad = 1, most
+    good, bad = 1, most + 1
     while bad - good > 1:
         middle = (good + bad) // 2
-        good, bad = (middle, bad) if holds(middle) else (good, middle)
+        good, bad = (middle, bad) if right(good, middle) else (good, middle)
     return good
 
 

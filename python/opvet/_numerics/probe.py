@@ -214,7 +214,6 @@ class Prober:
             coherent=coherent,
             lever=length * self._gain,
             travel=3 * float(line.step.sum()) * self._gain,
-            forward_flat=forward_size == 0,
             backward_zero=backward_size == 0,
             backward_noisy=spoil_size >= backward_size / 2,
             faint=signal < 4 * info.eps * cotangent_size,

@@ -24,7 +24,6 @@ class Reading:
     coherent: bool  # The elements' changes add up, rather than cancel at random.
     lever: float  # What a true error's residual is proportional to: step times cotangent.
     travel: float  # The signed sum of the steps, times the cotangent's gain.
-    forward_flat: bool  # No result moved.
     backward_zero: bool
     backward_noisy: bool  # The gradient is no larger than its own noise.
     faint: bool  # The claimed change could hide in the rounding of an intermediate of size one.
@@ -67,12 +66,20 @@ def hits(readings: Sequence[Reading]) -> list[Reading]:
     return [reading for reading in readings if abs(reading.residual) > reading.threshold(least)]
 
 
+def is_flat(readings: Sequence[Reading]) -> bool:
+    """Whether forward shows next to none of the change that backward claims."""
+    found = hits(readings)
+    return sum(abs(r.measured) for r in found) < sum(abs(r.claimed) for r in found) / 100
+
+
 def relative_error(readings: Sequence[Reading]) -> float:
     """The residuals' size, relative to the true change where there is one."""
     residual = math.hypot(*(reading.residual for reading in readings))
-    if readings[0].coherent:
-        true = math.hypot(*(reading.measured for reading in readings))
-        if true > residual / 100:
-            return residual / true
-    signal = math.hypot(*(reading.signal for reading in readings))
-    return residual / signal if signal else 0.0
+    sides = [math.hypot(*(reading.measured for reading in readings))]
+    sides += [math.hypot(*(reading.claimed for reading in readings))]
+    if readings[0].coherent or min(sides) < max(sides) / 2:
+        # These ratios do not depend on the luck of the draw.
+        size = sides[0] if sides[0] > sides[1] / 100 else sides[1]
+    else:
+        size = math.hypot(*(reading.signal for reading in readings))
+    return residual / size if size else 0.0

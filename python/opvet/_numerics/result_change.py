@@ -21,6 +21,8 @@ _OUTLIER = 8
 _LARGEST_WEIGHED_IN_FULL = 4
 # If no element of a set is seen to move, about this many are still each within a rounding of it.
 _UNSEEN_MOVES = 4
+# Rounding the result gives a third difference of at most this many times its usual one.
+_UNLIKE_ROUNDING = 4
 
 
 class ResultChange:
@@ -92,10 +94,16 @@ class ResultChange:
         return min(math.hypot(moved, unseen), precision.norm(self._rounding))
 
     def alignment_bias(self) -> float:
-        """Where noise rivals the change, an aligned cotangent picks up the noise's sign as well."""
+        """What an aligned cotangent can add up that is no slope.
+
+        Where noise rivals the change, the cotangent picks up the noise's sign as well. And noise far
+        above the rounding may be jumps, which all go one way.
+        """
         noise = torch.maximum(self._noise, self._rounding * (self.change != 0))
         share = noise.div(self.change.abs()).nan_to_num_(0.0).clamp_max_(1)
-        return 2 * float(noise.mul_(share).sum())
+        typical = precision.norm(self._rounding) / math.sqrt(noise.numel())
+        jumps = torch.sub(noise, self._rounding.clamp_min(typical), alpha=_UNLIKE_ROUNDING)
+        return 2 * float(torch.maximum(noise.mul_(share), jumps).sum())
 
 
 def _repeats(magnitude: Tensor) -> float:

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -28,6 +29,10 @@ _ALIGNED_MARGIN = 2.5
 _WORST_USEFUL = 0.5
 # Steps of forward below this rung could be the rounding of a hidden 16-bit intermediate.
 _FINE_STAIRCASE = -4
+# A screen stops at a probe that would miss one wrong element about this seldom.
+_SCREEN_MISSES = 0.01
+# With this much noise over signal, a probe still sees a gradient that is wholly wrong.
+_SIGHTED = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,12 @@ class Agreement:
     scale: float = 0.0  # Of the whole gradient.
     scattered: float = 0.0  # Of any pattern, by its norm.
     edge: float = 0.0  # In a first or last element or slice, relative to a typical one.
+    stepped: bool = False  # Forward moves in fine steps, and backward gives their trend.
 
     @property
     def constant(self) -> bool:
         """Forward does not depend on the input, and backward says so."""
-        return self == Agreement()
+        return self.scale == 0
 
     def weakest(self, other: "Agreement") -> "Agreement":
         return Agreement(*map(max, dataclasses.astuple(self), dataclasses.astuple(other)))
@@ -70,13 +76,28 @@ def survey(prober: Prober, shapes: Mapping[str, tuple[int, ...]]) -> Verdict:
         return found.mismatch
 
 
-def screen(prober: Prober, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    """A few probes, for a variation. True if nothing looks wrong."""
+def screen(
+    prober: Prober, shapes: Mapping[str, tuple[int, ...]]
+) -> Literal["clean", "suspicious", "blind"]:
+    """One to four probes, to decide whether a survey is called for."""
     results = tuple(shapes)
-    families = [Family("random", results), Family("random", results), Family("radial", results)]
-    return not prober.terrain.movable or not any(
-        (reading := prober.probe(family, prober.usual_rung)) and reading.hit for family in families
-    )
+    ends = {name: edges[0] for name in results if (edges := region.edges(shapes[name], 1))}
+    families = [Family("random", results), Family("radial", results)]
+    families += [Family("random", results, edge) for edge in region.edges(prober.shape, 1)]
+    families += [Family("random", tuple(ends), outputs=ends)] if ends else []
+    # A single wrong element is this share of the gradient's norm.
+    one_element = 1 / math.sqrt(math.prod(prober.shape) * len(results))
+    sighted = False
+    for family in families if prober.terrain.movable else ():
+        if (reading := prober.probe(family, prober.usual_rung)) is None:
+            continue
+        if reading.hit:
+            return "suspicious"
+        sharp = reading.threshold() < _SCREEN_MISSES * one_element * reading.signal
+        if sharp and family is families[0]:
+            return "clean"
+        sighted |= reading.signal == 0 or reading.blur < _SIGHTED
+    return "clean" if sighted else "blind"
 
 
 class _Survey:
@@ -103,6 +124,7 @@ class _Survey:
                 total = total.weakest(verdict)
         if not total.constant or undecided:
             total = dataclasses.replace(total, edge=self._directed(names, rung, total.scattered))
+        total = dataclasses.replace(total, stepped=self.trusted.start > self.ladder.start)
         return Undecided(self.doubt) if self.doubt else undecided or total
 
     def _dense(

@@ -103,6 +103,10 @@ class Subject:
         self._random = RandomState.seeded(seed, self._stateful)
 
     @property
+    def has_modules(self) -> bool:
+        return bool(self._modules)
+
+    @property
     def captured(self) -> list[Tensor]:
         """The tensors within the operator's reach that are no inputs, such as a closure's."""
         inputs = set(map(id, self.example.values.values()))

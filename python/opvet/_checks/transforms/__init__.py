@@ -1,0 +1,79 @@
+"""Are second order, forward mode, vmap, autocast and checkpointing right, or loudly refused?"""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
+from opvet._checks.transforms import batching, forward_mode, recomputation, reverse_mode
+from opvet._checks.transforms.pure import Inapplicable, Pure, Undecidable
+from opvet._checks.trial import Outcome, Trial
+from opvet._model.finding import Finding
+from opvet._subject.subject import Raised
+
+Transform = Callable[[Pure], Iterable[Finding]]
+
+# By family. The members of one share their faults, so only the first finding is reported.
+_FAMILIES: tuple[Mapping[str, Transform], ...] = (
+    {"func.grad": reverse_mode.grad, "func.vjp": reverse_mode.vjp},
+    {"second order": reverse_mode.second_order, "vjp of vjp": reverse_mode.vjp_of_vjp},
+    {"forward_ad": forward_mode.dual_numbers, "func.jvp": forward_mode.jvp},
+    {
+        "vmap": batching.vmap,
+        "vmap of vjp": batching.vmap_of_vjp,
+        "vjp of vmap": batching.vjp_of_vmap,
+    },
+    {"autocast": recomputation.autocast},
+    {
+        "checkpoint": recomputation.checkpoint,
+        "reentrant checkpoint": recomputation.reentrant_checkpoint,
+    },
+)
+
+# What torch says -> what to say instead.
+_REFUSALS = {
+    "must override the setup_context": "torch.func takes only a Function with a separate "
+    "setup_context, and no custom operator's backward",
+    "override the vmap staticmethod|does not have vmap support": "give the Function a vmap "
+    "method, or set generate_vmap_rule",
+    "implement the jvp function": "give the Function a jvp method",
+    "Batching rule not implemented": "add a rule with torch.library.register_vmap",
+    "once_differentiable": "backward is once_differentiable; write it with differentiable "
+    "operators, or as a second Function",
+    "called random operation while in randomness error mode": "the operator is random",
+}
+
+
+def run(trial: Trial) -> Outcome:
+    pure = Pure(trial)
+    findings: list[Finding] = []
+    passed, doubts = [], []
+    refused: dict[str, list[str]] = defaultdict(list)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of slow fallbacks, which the user did not ask for.
+        for family in _FAMILIES:
+            for name, transform in family.items():
+                try:
+                    found = next(iter(transform(pure)), None)
+                except Inapplicable:
+                    continue
+                except Undecidable as doubt:
+                    doubts.append(f"{name}: {doubt}")
+                except Raised as raised:
+                    refused[_reason(raised)].append(name)
+                else:
+                    if found:
+                        findings.append(found)
+                        break
+                    passed.append(name)
+    parts = [f"{', '.join(names)}: {reason}" for reason, names in refused.items()] + doubts
+    if not passed and not findings:
+        return Outcome("skipped", "; ".join(parts) or "none applies")
+    return Outcome("passed", ", ".join(passed), tuple(findings), tuple(parts))
+
+
+def _reason(raised: Raised) -> str:
+    for pattern, advice in _REFUSALS.items():
+        if re.search(pattern, str(raised.error)):
+            return f"refused: {advice}"
+    return f"refused with {raised}"
