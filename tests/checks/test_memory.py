@@ -318,6 +318,7 @@ def ctc(x):
         (lambda x: x.as_strided((4,), (1,), 0) * 2, (data(9)[5:],)),
         (lambda x: x.conj() * 2, (randn(3, dtype=torch.complex64).conj().expand(2, 3),)),
         (lambda x: torch.sparse.mm(x.to_sparse(), x), (randn(3, 3),)),
+        (torch.sgn, (randn(3),)),
         (torch.nn.Dropout(0.5), (randn(9),)),
         (torch.nn.LSTM(3, 4), (randn(5, 2, 3),)),
         (ctc, (randn(6, 2, 3),)),

@@ -126,4 +126,7 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
         return True
     if not (is_plain(a) and is_plain(b)) or (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    return _native.load().first_difference(a, b) is None
+    try:
+        return _native.load().first_difference(a, b) is None
+    except ValueError:  # A gradient that is known to be zero may have no memory.
+        return False
