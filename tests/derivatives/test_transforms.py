@@ -149,7 +149,7 @@ def test_saved_tensors_read_twice_under_checkpointing(check, reads):
 
         @staticmethod
         def backward(ctx, g):
-            return g * [ctx.saved_tensors[0] for _ in range(reads)][0].cos()
+            return g * [ctx.saved_tensors[0] for _ in range(reads)][-1].cos()
 
     assert found(check(Op, randn(4))) == [("error", "backward-error")] * (reads - 1)
 

@@ -1,6 +1,7 @@
 """Measures the gradient of one input, and gets a second opinion before calling it wrong."""
 
 import dataclasses
+import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,15 +10,22 @@ from torch import Tensor
 
 from opvet._checks.trial import Trial
 from opvet._model.finding import Finding
-from opvet._numerics import confirmation, precision, symmetry
+from opvet._numerics import precision, symmetry
 from opvet._numerics.confirmation import Mismatch
+from opvet._numerics.nearby import jiggled
 from opvet._numerics.probe import Evaluation, Function, Prober
+from opvet._numerics.reading import hits
 from opvet._numerics.spike import find_spike
 from opvet._numerics.survey import Agreement, Undecided, Verdict, survey
-from opvet._subject.differentiable import evaluate
+from opvet._subject.differentiable import evaluate, with_values
 from opvet._subject.precision import widen, wider
 from opvet._subject.sample import Sample
 from opvet._subject.subject import ForwardRaised
+
+# A rounding error is the same in six draws, to within half, about one time in twenty.
+_JIGGLES, _LINES = 6, 3
+# Far fewer hits than confirm a mismatch, since a doubt must go the operator's way.
+_MIXED_PROBES, _MIXED_HITS = 16, 2
 
 
 @dataclass(frozen=True)
@@ -74,12 +82,36 @@ class Derivative:
             self.prober = self.prober_for(self.function(self.trial.sample))
             verdict = survey(self.prober, self.shapes)
             self.caveat = " (among symmetric matrices)"
+        if isinstance(verdict, Mismatch) and self._is_rounding_of_others(verdict):
+            return Undecided("the slope is a rounding error that the other inputs decide")
         if isinstance(verdict, Mismatch) and self._forward_misleads(verdict):
             return Undecided(
                 "forward is too coarse in this dtype to show its slope; in a wider one the "
                 "gradient is right"
             )
         return verdict
+
+    def _is_rounding_of_others(self, mismatch: Mismatch) -> bool:
+        """Whether the disagreement is another one each time the other inputs move by a rounding.
+
+        The slope in a layer norm's weight is the normalised input. In a row of one that is zero,
+        but for a rounding error which no line through the weight can vary.
+        """
+        sample, dice = self.trial.sample, self.trial.dice("others", self.name)
+        others = {name: t for name, t in sample.tensors.items() if name != self.name}
+        moves = [jiggled(others, self.coarsest, dice) for _ in range(_JIGGLES)]
+        if not moves[0]:
+            return False
+        # Equal seeds give each of these the same lines and cotangents.
+        probers = [self.prober_for(self.function(with_values(sample, move))) for move in moves]
+        unsteady = 0
+        for _ in range(_LINES):
+            found = [r for prober in probers if (r := prober.probe(mismatch.family, mismatch.rung))]
+            if found:
+                spread = max(r.residual for r in found) - min(r.residual for r in found)
+                noise = statistics.median(r.threshold() for r in found)
+                unsteady += spread > max(2 * noise, *(abs(r.residual) / 2 for r in found))
+        return unsteady > _LINES / 2
 
     def _forward_misleads(self, mismatch: Mismatch) -> bool:
         """Whether a backward that passes in a wider dtype is contradicted in the same way.
@@ -103,10 +135,9 @@ class Derivative:
         if wide(example.detach()) is None or isinstance(survey(prober, self.shapes), Mismatch):
             return False
         self.prober.function = mixed
-        try:
-            return confirmation.repeat(self.prober, mismatch.family, mismatch.rung) is not None
-        finally:
-            self.prober.function = narrow
+        readings = [self.prober.probe(mismatch.family, mismatch.rung) for _ in range(_MIXED_PROBES)]
+        self.prober.function = narrow
+        return len(hits([reading for reading in readings if reading])) >= _MIXED_HITS
 
     def wrong_at_example(self) -> Iterator[Finding]:
         spike = None if self._hermitian else find_spike(self.prober, tuple(self.shapes))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from opvet._checks import overflow
 from opvet._checks.baseline import Answer, gradient_key
 from opvet._checks.chance import depends_on_seed
 from opvet._checks.reference_runs import Answers, Reference
@@ -29,7 +30,7 @@ _ROUNDING_LIKE = 64
 
 def run(trial: Trial) -> Outcome:
     if trial.reference is None:
-        return Outcome("skipped", "no reference was given")
+        return Outcome("skipped", "no reference was given", tuple(overflow.findings(trial)))
     try:
         comparison = _Comparison(trial)
     except Raised as raised:

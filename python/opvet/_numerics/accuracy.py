@@ -50,8 +50,8 @@ def accuracy(
 ) -> Accuracy:
     """`neighbours` are for inputs a few roundings away.
 
-    They show the conditioning, and give more draws of the reference's error, of which a small tensor
-    has few.
+    They show the conditioning, and give more draws of the reference's error, of which a small
+    tensor has few.
     """
     truth = precision.as_real(measured.truth).double()
     peer = _error(measured.peer, measured.truth)

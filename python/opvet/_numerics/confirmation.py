@@ -19,9 +19,6 @@ _LADDER = (-1, 1, -2, 2, -4, 4, -7, 7, -10, 10, -14, 14)
 # A rung refutes with six clean readings before a second unclean one, and supports with two hits. A
 # true error reads clean one time in four, and so is refuted at about one rung in 600.
 _CLEAN_TO_REFUTE, _HITS_TO_SUPPORT, _MOST_PER_RUNG = 6, 2, 9
-# A staircase follows its trend over long steps. That excuses a backward that gives the trend only
-# if the stairs are fine enough to be rounding: seen through by this rung, or two above the usual.
-_ROUNDING_RUNG = -4
 
 
 @dataclass(frozen=True)
@@ -68,11 +65,13 @@ def cross_examine(
     share = statistics.median(abs(r.residual) / r.signal for r in hits(mismatch.readings))
     supporting = []
     if is_flat(mismatch.readings):
-        rungs = range(rungs.start, max(_ROUNDING_RUNG, prober.usual_rung + 2, mismatch.rung) + 1)
-    for rung in (mismatch.rung + offset for offset in _LADDER):
-        if rung not in rungs:
+        # Any staircase follows its trend over long steps. Only rounding excuses a backward for it.
+        rungs = range(rungs.start, max(prober.longest_for_rounding, mismatch.rung) + 1)
+    others = [*(mismatch.rung + offset for offset in _LADDER), prober.usual_rung, rungs.start]
+    for rung in dict.fromkeys(others):
+        if rung not in rungs or rung == mismatch.rung:
             continue
-        clean, against = _ask(prober, mismatch.family, rung, slope, share)
+        clean, against = _ask(prober, mismatch.family, rung, slope, share, rung < mismatch.rung)
         if len(clean) >= _CLEAN_TO_REFUTE:
             flat = all(reading.signal == 0 for reading in clean)
             return Refuted(rung, flat, min([mismatch.rung, *supporting]))
@@ -85,14 +84,17 @@ def cross_examine(
 
 
 def _ask(
-    prober: Prober, family: Family, rung: int, slope: float, share: float
+    prober: Prober, family: Family, rung: int, slope: float, share: float, shorter: bool
 ) -> tuple[list[Reading], list[Reading]]:
     """The readings that would have shown the error and did not, and those that did.
 
-    The error is `slope` for each unit of step, and `share` of the signal.
+    The error is `slope` for each unit of step, and `share` of the signal. The two part where a step
+    is too long for the function, and then the `shorter` step has the better measure.
     """
 
     def expected(reading: Reading) -> float:
+        if shorter and reading.signal:
+            return share * reading.signal
         return min(slope * reading.lever, share * reading.signal or math.inf)
 
     readings: list[Reading] = []
@@ -103,7 +105,9 @@ def _ask(
         clean = [r for r in sighted if abs(r.residual) < expected(r) / 2]
         if len(sighted) - len(clean) >= 2:
             clean = []
-        against = [r for r in hits(readings) if abs(r.residual) >= expected(r) / 2]
+        against = [
+            r for r in hits(readings) if abs(r.residual) >= min(expected(r), slope * r.lever) / 2
+        ]
         mute = taken >= 4 and not clean and not against
         if mute or len(clean) >= _CLEAN_TO_REFUTE or len(against) >= _HITS_TO_SUPPORT:
             break

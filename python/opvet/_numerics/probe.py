@@ -73,6 +73,8 @@ class Prober:
         self.shape = tuple(example.shape)
         # Third differences balance rounding near eps^(1/3). 16 bits need longer steps than that.
         self.usual_rung = min(round(math.log2(torch.finfo(coarsest).eps) / 3) - 1, -4)
+        # Steps of this rung see through the rounding of an intermediate, even one in 16 bits.
+        self.longest_for_rounding = max(self.usual_rung + 2, -4)
         self.count = 0
         self._gain = 1.0
         self._gradient_signs: Tensor | None = None

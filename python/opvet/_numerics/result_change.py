@@ -96,8 +96,8 @@ class ResultChange:
     def alignment_bias(self) -> float:
         """What an aligned cotangent can add up that is no slope.
 
-        Where noise rivals the change, the cotangent picks up the noise's sign as well. And noise far
-        above the rounding may be jumps, which all go one way.
+        Where noise rivals the change, the cotangent picks up the noise's sign as well. And noise
+        far above the rounding may be jumps, which all go one way.
         """
         noise = torch.maximum(self._noise, self._rounding * (self.change != 0))
         share = noise.div(self.change.abs()).nan_to_num_(0.0).clamp_max_(1)

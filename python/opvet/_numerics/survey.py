@@ -151,7 +151,9 @@ class _Survey:
             return Agreement(), start  # Both sides are zero but for rounding.
         if all(reading.noise < 2 * reading.rounding for reading in random):
             return Undecided("the results change by too little to show in their dtype"), rung
-        return Undecided("kinks, jumps or noise hide the slope at every step length"), rung
+        return Undecided(
+            "kinks, jumps, saturation or noise hide the slope at every step length"
+        ), rung
 
     def _directed(self, results: tuple[str, ...], start: int, scattered: float) -> float:
         """Returns the smallest error at an edge of the input that it would have seen."""
@@ -202,15 +204,16 @@ class _Survey:
             elif reading and reading.blur <= blur:
                 break
             else:
-                rung = _next_rung(tried, blur, self.trusted)
+                rung = _next_rung(tried, blur, self.trusted, self.prober.longest_for_rounding)
         valid = {rung: reading for rung, reading in tried.items() if reading}
         if not valid:
             return start, []
         best = min(valid, key=lambda rung: valid[rung].blur)
-        # A staircase with a zero gradient: long steps see its jumps, and short ones nothing.
-        flat = [rung for rung, reading in valid.items() if reading.signal == 0]
-        if flat and family.direction == "random" and all(r.backward_zero for r in valid.values()):
-            best = flat[0] if family.inputs is None or valid[best].blur > blur else best
+        # On a plateau, long steps see only its jumps and its rim, and short ones rightly nothing.
+        zero = all(reading.backward_zero for reading in valid.values())
+        flat = [r for r in valid if valid[r].signal == 0 and (zero or r >= self.prober.usual_rung)]
+        if flat and valid[best].blur > _SIGHTED:
+            best = flat[0]
         return best, [valid[best]]
 
     def _top_up(self, family: Family, rung: int, readings: list[Reading], count: int) -> None:
@@ -252,7 +255,10 @@ class _Survey:
             self.trusted = range(self.trusted.start, refuted.rung + 1)
 
 
-def _next_rung(tried: Mapping[int, Reading | None], blur: float, trusted: range) -> int | None:
+def _next_rung(
+    tried: Mapping[int, Reading | None], blur: float, trusted: range, longest: int
+) -> int | None:
+    """Past `longest` it goes only to outgrow the results' rounding: such steps can alias."""
     valid = {rung: reading for rung, reading in tried.items() if reading}
     if not valid:
         candidates = [min(tried) - 3, max(tried) + 2]
@@ -269,6 +275,7 @@ def _next_rung(tried: Mapping[int, Reading | None], blur: float, trusted: range)
         up = up if above is None else (best + above) // 2
         down = down if below is None else (best + below + 1) // 2
         rounding_bound = reading.noise < 3 * reading.rounding
+        up = up if rounding_bound else min(up, max(longest, best))
         # A shorter step that was worse, and not for rounding, has met a hidden coarse intermediate.
         shorter = None if below is None else tried[below]
         hidden = shorter and above is None and shorter.noise > 3 * shorter.rounding

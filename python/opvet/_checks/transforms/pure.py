@@ -114,7 +114,7 @@ class Pure:
 
     @functools.cached_property
     def _reads_unwritten_memory(self) -> bool:
-        """In its deterministic mode, PyTorch fills fresh tensors with NaN or the largest integer."""
+        """In deterministic mode, PyTorch fills fresh tensors with NaN or the largest integer."""
         was = torch.are_deterministic_algorithms_enabled()
         warned = torch.is_deterministic_algorithms_warn_only_enabled()
         torch.use_deterministic_algorithms(True, warn_only=True)

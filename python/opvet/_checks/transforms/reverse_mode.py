@@ -122,7 +122,7 @@ def _backward(pure: Pure, /, **tensors: Tensor) -> list[Tensor]:
         create_graph=True,
         materialize_grads=True,
     )
-    # once_differentiable raises only under backward(). autograd.grad prunes its node, and is silent.
+    # once_differentiable raises only under backward(): autograd.grad silently prunes its node.
     if any(node.name() == "torch::autograd::Error" for node in nodes_behind(gradients)):
         raise BackwardRaised(RuntimeError("backward is marked once_differentiable"))
     return [g if g.requires_grad else _Constant.apply(g, cotangents[0]) for g in gradients]
