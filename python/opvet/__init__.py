@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opvet._checks.entry import check
     from opvet._graph.graph import backward_graph
+    from opvet._lint.entry import lint
     from opvet._model.finding import Finding
     from opvet._model.result import Result
     from opvet._report.report import CheckFailed, Report
@@ -21,6 +22,7 @@ __all__ = [
     "Result",
     "backward_graph",
     "check",
+    "lint",
 ]
 
 _HOMES = {
@@ -30,6 +32,7 @@ _HOMES = {
     "Result": "_model.result",
     "backward_graph": "_graph.graph",
     "check": "_checks.entry",
+    "lint": "_lint.entry",
 }
 
 

@@ -8,6 +8,8 @@ from opvet._model import catalogue
 Severity = Literal["error", "warning"]
 ErrorMap = tuple[tuple[float, ...], ...]
 
+_EXCERPT_REACH = 120  # Characters shown on each side of the column: a whole ordinary line.
+
 
 @dataclass(frozen=True)
 class Location:
@@ -15,6 +17,7 @@ class Location:
     line: int
     column: int | None = None  # Counted from 1.
     function: str | None = None
+    excerpt: str | None = None  # The text of the line.
 
     def __str__(self) -> str:
         return f"{self.path}:{self.line}"
@@ -58,8 +61,19 @@ class Finding:
             column = f":{where.column}" if where.column else ""
             function = f", in {where.function}" if where.function else ""
             lines.append(f"  --> {where}{column}{function}")
+            lines += _excerpt(where)
         notes = [*self.notes, *([("replay", self.replay)] if self.replay else [])]
         return lines + [f"  {label:8} {text}" for label, text in notes]
+
+
+def _excerpt(where: Location) -> list[str]:
+    """The line, or the part of a long one around the column, with a caret under the column."""
+    if where.excerpt is None:
+        return []
+    at = (where.column or 1) - 1
+    before = where.excerpt[:at].lstrip()[-_EXCERPT_REACH:].replace("\t", " ")
+    after = where.excerpt[at : at + _EXCERPT_REACH].replace("\t", " ")
+    return [f"   | {before}{after}".rstrip(), f"   | {' ' * len(printable(before))}^"]
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,1 @@
+"""`opvet lint`: reads source with `ast`. Nothing here imports torch or the code that it reads."""

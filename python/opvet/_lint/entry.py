@@ -1,0 +1,60 @@
+"""`opvet.lint`: validates the arguments, and hands over to the runner."""
+
+import contextlib
+import gc
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from opvet._lint import runner
+from opvet._model import catalogue
+from opvet._model.names import chosen_names
+from opvet._report.report import Report
+
+OPT_IN = ("extra-gradients",)
+
+_BAD = "bad argument to opvet.lint"
+
+
+def lint(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    select: Iterable[str] = (),
+    ignore: Iterable[str] = (),
+) -> Report:
+    """Looks for faults in autograd Functions and custom operators, without importing them.
+
+    Args:
+        paths: Files and folders, or one of them. Calls are looked for in all of them.
+        select: The codes of opt-in rules to turn on.
+        ignore: Codes of findings to waive.
+
+    Raises:
+        FileNotFoundError: A path does not exist.
+        TypeError, ValueError: An argument of this call is wrong. The message says which.
+    """
+    is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
+    given = [paths] if is_one else list(paths)  # type: ignore[arg-type]
+    for path in given:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"{_BAD}: a path must be a str or a Path, not {type(path).__name__}")
+    if not given or "" in given:
+        raise ValueError(f"{_BAD}: paths must name at least one file or folder, and none be empty")
+    selected = chosen_names(f"{_BAD}: select", select, "opt-in rule", OPT_IN)
+    ignored = chosen_names(f"{_BAD}: ignore", ignore, "code", catalogue.codes())
+    with _collector_paused(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The parser's, about the files that it reads.
+        return runner.run(list(map(Path, given)), ignored.union(set(OPT_IN) - selected))  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The trees live to the end of the run, and searching them for garbage takes long."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,93 @@
+"""The Python files that a list of paths stands for."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from opvet._model.errors import OpvetError
+
+# A .gitignore: the folder that it lies in, and its verdict on a path below that folder.
+_Ignore = tuple[str, Callable[[str], bool | None]]
+
+_SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
+_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
+
+
+class MissingPath(OpvetError, FileNotFoundError):
+    """A path to lint is neither a file nor a folder."""
+
+
+def python_files(paths: Iterable[Path], unreadable: Callable[[str, str], None]) -> list[str]:
+    """A named path is always taken. Below a folder, what is ignored or installed is left out."""
+    found: dict[str, str] = {}
+    for path in paths:
+        if path.is_dir():
+            files: Iterable[str] = _walk(path, unreadable)
+        elif path.is_file():
+            files = [str(path)]
+        else:
+            problem = "is neither a file nor a folder" if path.exists() else "does not exist"
+            raise MissingPath(f"{path} {problem}")
+        for file in files:
+            found.setdefault(absolute(file), file)
+    return list(found.values())
+
+
+def absolute(path: str | Path) -> str:
+    """Links are not followed: Python finds a package by where its files seem to be."""
+    return os.path.abspath(path)  # noqa: PTH100
+
+
+def _walk(root: Path, unreadable: Callable[[str, str], None]) -> Iterator[str]:
+    pending = [(root, absolute(root), _ignores_above(Path(absolute(root))))]
+    while pending:
+        shown, folder, ignores = pending.pop()
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+            names = {entry.name for entry in entries}
+            if shown is not root and names & _ENVIRONMENT_MARKS:
+                continue
+            if ".gitignore" in names:
+                ignores = [*ignores, *_ignore_file(Path(folder))]
+        except OSError as error:
+            unreadable(str(shown), str(error.strerror))
+            continue
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name in _SKIPPED_FOLDERS:
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                if not _is_ignored(entry.path + "/", ignores):
+                    pending.append((shown / entry.name, entry.path, ignores))
+            elif entry.name.endswith(".py") and not _is_ignored(entry.path, ignores):
+                yield str(shown / entry.name)
+
+
+def _is_ignored(path: str, ignores: list[_Ignore]) -> bool:
+    for folder, judge in reversed(ignores):
+        if (verdict := judge(path[len(folder) :].lstrip("/"))) is not None:
+            return verdict
+    return False
+
+
+def _ignores_above(root: Path) -> list[_Ignore]:
+    """The files between the repository's top and `root`, unless they ignore `root` itself."""
+    folders = [root, *root.parents]
+    top = next((i for i, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    ignores = [found for folder in folders[top:0:-1] for found in _ignore_file(folder)]
+    return [] if _is_ignored(f"{root}/", ignores) else ignores
+
+
+def _ignore_file(folder: Path) -> list[_Ignore]:
+    file = folder / ".gitignore"
+    if not file.is_file():
+        return []
+    from pathspec import GitIgnoreSpec  # It takes longer to import than a file takes to lint.
+
+    patterns = []
+    for line in file.read_text("utf-8-sig", "surrogateescape").splitlines():
+        try:
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+        except ValueError:
+            continue  # As in git, a malformed pattern matches nothing.
+    spec = GitIgnoreSpec(patterns)
+    return [(str(folder), lambda path: spec.check_file(path).include)]

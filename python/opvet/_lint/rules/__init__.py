@@ -1,0 +1,1 @@
+"""The rules. Each is a module with `check(subject)`, which yields faults."""

@@ -1,0 +1,45 @@
+"""An argument of `apply` that is named like a parameter is in that parameter's position."""
+
+import ast
+from collections.abc import Iterator
+
+from opvet._lint.rules.fault import Fault
+from opvet._lint.scopes import last_name
+from opvet._lint.subject import Subject
+
+# Such names say nothing of a role, and are swapped on purpose.
+_ANONYMOUS = {"a", "b", "c", "x", "y", "z", "lhs", "rhs", "left", "right", "input", "other"}
+
+
+def check(subject: Subject) -> Iterator[Fault]:
+    if not subject.cls or subject.signature is None:
+        return
+    names = subject.signature.names
+    for call, _, exact, _ in subject.uses:
+        # A Function that calls itself, for a higher derivative, reorders on purpose.
+        if not exact or call.scope.is_within(subject.cls):
+            continue
+        labels = [_label(arg) for arg in call.node.args[: len(names)]]
+        for position, label in enumerate(labels):
+            name = names[position]
+            if label not in names or label in _ANONYMOUS or _is_related(label, name):
+                continue
+            home = names.index(label)
+            is_left_out = call.argument(home, label) is None
+            is_displaced = home < len(labels) and labels[home] in names and labels[home] != label
+            if is_left_out or is_displaced:
+                message = (
+                    f"`{label}` is passed as `{name}`, and forward has `{label}` at position {home}"
+                )
+                notes = [("defined", subject.site)]
+                yield Fault("misplaced-argument", "warning", message, [call.site], name, notes)
+                break
+
+
+def _label(node: ast.expr) -> str:
+    return last_name(node).lstrip("_")
+
+
+def _is_related(label: str, name: str) -> bool:
+    words, others = set(label.split("_")), set(name.split("_"))
+    return words <= others or others <= words

@@ -1,0 +1,75 @@
+"""Saved tensors are unpacked as many, and in the order, as they were saved."""
+
+from collections.abc import Iterator
+
+from opvet._lint.flow.facts import Facts, cases, truth
+from opvet._lint.flow.trace import Lookup, Unpack
+from opvet._lint.flow.values import Items
+from opvet._lint.rules.fault import Fault, counted, listed
+from opvet._lint.subject import Subject
+
+CODE = "saved-tensors-mismatch"
+
+
+def check(subject: Subject) -> Iterator[Fault]:
+    if subject.is_base or not subject.is_differentiable:
+        return
+    reads: list[Unpack | Lookup] = [*subject.backward.unpacks, *subject.backward.lookups]
+    for read in reads:
+        found = list(cases(read.value, read.facts))
+        saves = [(v, facts) for v, facts in found if type(v) is Items and v.role == "saved"]
+        is_known = len(saves) == len(found)
+        # A path that saves nothing, beside one that does, is for when no gradient is needed.
+        saves = [save for save in saves if save[0].site] or saves
+        wrong = [(items, facts) for items, facts in saves if not _fits(items, read)]
+        if wrong and is_known and len(wrong) == len(saves):
+            yield _count_fault(read, wrong[0][0], certain=True)
+        elif sure := [items for items, facts in wrong if _follows(read, items)]:
+            yield _count_fault(read, sure[0], certain=False)
+        elif isinstance(read, Unpack) and not wrong and saves:
+            moved = [_moved(items, read) for items, _ in saves]
+            if all(moved) and (site := saves[0][0].site):
+                message = f"{listed(moved[0])} are unpacked in another order than they were saved"
+                yield Fault(CODE, "warning", message, read.stack, notes=[("saved", site)])
+
+
+def _fits(items: Items, read: Unpack | Lookup) -> bool:
+    if isinstance(read, Lookup):
+        return bool(items.stars) or -items.least <= read.position < items.least
+    if read.starred:
+        return bool(items.stars) or items.least >= len(read.names) - 1
+    return items.least <= len(read.names) if items.stars else items.least == len(read.names)
+
+
+def _follows(read: Unpack | Lookup, items: Items) -> bool:
+    """Whether the path of forward that saved `items` always leads to this read."""
+    paths: list[Facts] = [facts for value, facts in cases(read.value, {}) if value is items]
+    return bool(items.site) and any(
+        all(truth(test, facts) == holds for test, holds in read.facts.items()) for facts in paths
+    )
+
+
+def _moved(items: Items, read: Unpack) -> list[str]:
+    if items.stars or read.starred:
+        return []
+    return [
+        name
+        for name, label in zip(read.names, items.labels, strict=True)
+        if name != label and name in items.labels and label in read.names and name and label
+    ]
+
+
+def _count_fault(read: Unpack | Lookup, items: Items, *, certain: bool) -> Fault:
+    if isinstance(read, Lookup):
+        action = f"reads saved_tensors[{read.position}]"
+    else:
+        action = f"unpacks {counted(len(read.names) - read.starred, 'saved tensor')}"
+    saver = "forward" if certain else "one path of forward"
+    amount = f"{'at least ' * bool(items.stars)}{items.least or 'none'}"
+    return Fault(
+        CODE,
+        "error" if certain else "warning",
+        f"backward {action}, and {saver} saves {amount}",
+        read.stack,
+        notes=[("saved", items.site)] if items.site else [],
+    )

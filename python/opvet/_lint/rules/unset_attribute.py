@@ -1,0 +1,74 @@
+"""An attribute of ctx that is read is also set."""
+
+import ast
+import difflib
+from collections.abc import Iterator
+
+from opvet._lint.rules.fault import Fault
+from opvet._lint.scopes import Scope, last_name
+from opvet._lint.subject import Subject
+
+# What every ctx has. Private names are left alone: torch and its decorators set several.
+BUILT_IN = frozenset(
+    [
+        "apply",
+        "apply_boxed",
+        "apply_jvp",
+        "dirty_tensors",
+        "mark_dirty",
+        "mark_non_differentiable",
+        "mark_shared_storage",
+        "materialize_grads",
+        "maybe_clear_saved_tensors",
+        "metadata",
+        "name",
+        "needs_input_grad",
+        "next_functions",
+        "non_differentiable",
+        "register_hook",
+        "register_prehook",
+        "requires_grad",
+        "save_for_backward",
+        "save_for_forward",
+        "saved_for_forward",
+        "saved_tensors",
+        "saved_variables",
+        "set_materialize_grads",
+        "to_save",
+    ]
+)
+_TORCH_PRIVATE = ("__", "_dtype", "_fwd_used", "_forward_cls", "_raw_saved", "_materialize")
+_TORCH_PRIVATE += ("_autograd", "_compiled", "_get_", "_input_", "_is_", "_register", "_se", "_pt_")
+
+
+def check(subject: Subject) -> Iterator[Fault]:
+    use = subject.context
+    if use.escaped or subject.is_base:
+        return
+    later = [subject.backward, subject.jvp] if subject.is_differentiable else []
+    for trace in (subject.forward, *later):
+        for name, stack in trace.attribute_reads.items():
+            if name in use.attributes or name in BUILT_IN or name.startswith(_TORCH_PRIVATE):
+                continue
+            if not _is_set_unseen(subject, name):
+                close = difflib.get_close_matches(name, use.attributes, n=1)
+                notes = [("hint", f"`ctx.{guess}` is set") for guess in close]
+                message = f"`ctx.{name}` is read and never set"
+                yield Fault("unset-ctx-attribute", "error", message, stack, notes=notes)
+
+
+def _is_set_unseen(subject: Subject, name: str) -> bool:
+    """In a part of the class that was not followed, or from outside, through `grad_fn`."""
+    lineage = subject.resolver.lineage(subject.cls) if subject.cls else []
+    classes = [base for base in lineage if isinstance(base, Scope)]
+    sources = {subject.site.source, *(call.scope.source for call in subject.calls)}
+    outside = [source.tree for source in sources if "grad_fn" in source.text]
+    return any(True for cls in classes for _ in _stores(cls.node, name)) or any(
+        last_name(store.value) != "ctx" for tree in outside for store in _stores(tree, name)
+    )
+
+
+def _stores(tree: ast.AST, name: str) -> Iterator[ast.Attribute]:
+    for node in ast.walk(tree):
+        if type(node) is ast.Attribute and node.attr == name and type(node.ctx) is ast.Store:
+            yield node

@@ -1,0 +1,160 @@
+"""Python's scopes: which statement binds a name, and in which scope a node lies."""
+
+import ast
+import bisect
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from opvet._lint.source import Source
+
+Definition = ast.FunctionDef | ast.Lambda
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SCOPES = {*_DEFINITIONS, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp}
+
+
+class Binding(NamedTuple):
+    statement: ast.stmt | None  # None for a parameter.
+    value: ast.AST | None  # An expression, a definition or an import's alias, if it is that plain.
+    block: Sequence[ast.stmt]  # The statement and its siblings.
+
+
+class Scope:
+    def __init__(self, source: Source, node: ast.AST, parent: "Scope | None") -> None:
+        self.source = source
+        self.node = node
+        self.parent = parent
+        self._children: dict[ast.AST, Scope] = {}
+
+    def child(self, node: ast.AST) -> "Scope":
+        if node not in self._children:
+            self._children[node] = Scope(self.source, node, self)
+        return self._children[node]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.node, "name", "<lambda>")
+
+    @functools.cached_property
+    def bindings(self) -> dict[str, list[Binding]]:
+        """In the order of the source. Star imports are under "*"."""
+        node = self.node
+        names = []
+        if isinstance(node, Definition | ast.AsyncFunctionDef):
+            names = [arg.arg for arg in ast.iter_child_nodes(node.args) if isinstance(arg, ast.arg)]
+        elif isinstance(node, Comprehension):
+            names = [name for each in node.generators for name in target_names(each.target)]
+        found = {name: [Binding(None, None, ())] for name in names}
+        if isinstance(body := getattr(node, "body", None), list):
+            for name, binding in bindings_in(body):
+                found.setdefault(name, []).append(binding)
+        return found
+
+    def visible(self) -> Iterator["Scope"]:
+        """Where a name is looked up, in order. A class's names are not visible from its methods."""
+        yield self
+        scope = self.parent
+        while scope:
+            if not isinstance(scope.node, ast.ClassDef):
+                yield scope
+            scope = scope.parent
+
+    def is_within(self, other: "Scope") -> bool:
+        return self is other or (self.parent is not None and self.parent.is_within(other))
+
+    def reaching(self, name: str, line: int | None) -> list[Binding]:
+        """The bindings that a use can see: on `line` of this scope, or later from an inner one."""
+        bindings = self.bindings[name]
+        end = len(bindings)
+        if end > 1 and line is not None:
+            end = bisect.bisect_left(bindings, line, key=_last_line)
+        elif not isinstance(self.node, ast.Module | ast.ClassDef):
+            return bindings  # A closure may run between any two of them.
+        for start in reversed(range(end)):
+            block = bindings[start].block
+            encloses = line is not None and block and line <= (block[-1].end_lineno or 0)
+            if encloses or block is getattr(self.node, "body", None):
+                return bindings[start:end]
+        return bindings[:end]
+
+    def nodes_on(self, lines: Sequence[int]) -> Iterator[tuple[ast.AST, "Scope"]]:
+        """The nodes that span one of the sorted lines. A whole walk costs as much as a parse."""
+        pending = [(self.node, self)]
+        while pending:
+            node, scope = pending.pop()
+            yield node, scope
+            inner = scope.child(node) if type(node) in _SCOPES else scope
+            decorators = getattr(node, "decorator_list", ())
+            for child in ast.iter_child_nodes(node):
+                if last := getattr(child, "end_lineno", None):
+                    first = (getattr(child, "decorator_list", None) or [child])[0].lineno  # type: ignore[union-attr]
+                    at = bisect.bisect_left(lines, first)
+                    if at == len(lines) or lines[at] > last:
+                        continue
+                pending.append((child, scope if child in decorators else inner))
+
+
+def _last_line(binding: Binding) -> int:
+    statement = binding.statement
+    if statement is None:
+        return 0
+    compound = isinstance(statement, ast.For | ast.With | ast.Try | ast.Match)
+    return statement.lineno if compound else statement.end_lineno or 0
+
+
+def bindings_in(block: Sequence[ast.stmt]) -> Iterator[tuple[str, Binding]]:
+    for statement in block:
+        if isinstance(statement, _DEFINITIONS):
+            yield statement.name, Binding(statement, statement, block)
+        elif isinstance(statement, ast.Import | ast.ImportFrom):
+            for alias in statement.names:
+                yield alias.asname or alias.name.partition(".")[0], Binding(statement, alias, block)
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            for target in targets if statement.value else ():
+                value = statement.value if isinstance(target, ast.Name) else None
+                for name in target_names(target):
+                    yield name, Binding(statement, value, block)
+        elif not isinstance(statement, ast.Expr | ast.Return):
+            for name in _other_names(statement):
+                yield name, Binding(statement, None, block)
+            for inner in blocks_of(statement):
+                yield from bindings_in(inner)
+
+
+def _other_names(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.For | ast.AugAssign):
+        return target_names(statement.target)
+    if isinstance(statement, ast.With):
+        return [name for item in statement.items for name in target_names(item.optional_vars)]
+    if isinstance(statement, ast.Global | ast.Nonlocal):
+        return statement.names
+    if isinstance(statement, ast.Match):
+        patterns = (node for case in statement.cases for node in ast.walk(case.pattern))
+        return [name for node in patterns if (name := getattr(node, "name", None))]
+    return []
+
+
+def blocks_of(statement: ast.stmt) -> list[list[ast.stmt]]:
+    parts = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    fields = ("body", "orelse", "finalbody")
+    return [block for part in parts for field in fields if (block := getattr(part, field, None))]
+
+
+def target_names(target: ast.expr | None) -> list[str]:
+    if isinstance(target, ast.Name):
+        return [target.id]
+    if isinstance(target, ast.Starred):
+        return target_names(target.value)
+    if isinstance(target, ast.Tuple | ast.List):
+        return [name for element in target.elts for name in target_names(element)]
+    return []
+
+
+def last_name(node: ast.AST | None) -> str:
+    """`c` of `a.b.c`, and "" for anything that is not a name."""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""

@@ -1,0 +1,99 @@
+"""One source file, parsed only when something needs it, and places in it."""
+
+import ast
+import functools
+import importlib.util
+import io
+import re
+import tokenize
+from pathlib import Path
+from typing import NamedTuple
+
+from opvet._model.finding import Location
+
+# Ten times the largest module of most libraries. Its tree takes about 200 MB.
+MAX_FILE_BYTES = 4 * 2**20
+TOO_DEEP = "it is nested more deeply than Python's recursion limit allows"
+
+_SUPPRESSION = re.compile(r"#\s*opvet:\s*ignore\[([^\]]*)\]")
+
+Node = ast.stmt | ast.expr
+
+
+class Source:
+    """`problem` says why the file could not be used, once something has tried."""
+
+    def __init__(self, path: str, shown: str, *, linted: bool) -> None:
+        self.path = path
+        self.shown = shown
+        self.linted = linted  # False for a file that is read only because another imports it.
+        self.problem: tuple[int, str] | None = None
+
+    @functools.cached_property
+    def data(self) -> bytes:
+        try:
+            if not Path(self.path).is_file():
+                self.problem = 1, "it is not a regular file"
+            elif Path(self.path).stat().st_size > MAX_FILE_BYTES:
+                self.problem = 1, f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
+            else:
+                return Path(self.path).read_bytes()
+        except OSError as error:
+            self.problem = 1, str(error.strerror)
+        return b""
+
+    @functools.cached_property
+    def text(self) -> str:
+        try:
+            return importlib.util.decode_source(self.data)
+        except (SyntaxError, ValueError, LookupError) as error:
+            self.problem = 1, str(error)
+            return ""
+
+    @functools.cached_property
+    def tree(self) -> ast.Module:
+        try:
+            return ast.parse(self.text)
+        except SyntaxError as error:
+            self.problem = error.lineno or 1, error.msg
+        except ValueError as error:
+            self.problem = 1, str(error)
+        except (RecursionError, MemoryError):  # The parser's stack overflows as a MemoryError.
+            self.problem = 1, TOO_DEEP
+        return ast.Module([], [])
+
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")  # Unlike splitlines, Python does not break at a form feed.
+
+    @functools.cached_property
+    def suppressions(self) -> dict[int, set[str]]:
+        """By line, the codes of its `# opvet: ignore[...]` comment."""
+        if not _SUPPRESSION.search(self.text):
+            return {}
+        return {
+            token.start[0]: {code.strip() for code in ",".join(lists).split(",")}
+            for token in tokenize.generate_tokens(io.StringIO(self.text).readline)
+            if token.type == tokenize.COMMENT and (lists := _SUPPRESSION.findall(token.string))
+        }
+
+
+class Site(NamedTuple):
+    source: Source
+    node: Node
+
+    def __str__(self) -> str:
+        return f"{self.source.shown}:{self.node.lineno}"
+
+    def location(self) -> Location:
+        line = self.source.lines[self.node.lineno - 1]
+        before = line.encode()[: self.node.col_offset].decode()  # ast counts UTF-8 bytes.
+        return Location(self.source.shown, self.node.lineno, len(before) + 1, excerpt=line)
+
+    def suppresses(self, code: str) -> bool:
+        """A comment counts on any line of the statement or call, or of a definition's header."""
+        first, last = self.node.lineno, self.node.end_lineno or self.node.lineno
+        if isinstance(self.node, ast.FunctionDef | ast.ClassDef):
+            last = max(first, self.node.body[0].lineno - 1)
+        comments = self.source.suppressions
+        return any(code in comments.get(line, ()) for line in range(first, last + 1))
