@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from opvet._checks import alias_twice
 from opvet._checks.trial import Outcome, Trial, counted
 from opvet._hooks import tree
 from opvet._hooks.records import Footprint, Snapshot
@@ -12,8 +13,12 @@ from opvet._subject.differentiable import with_values
 from opvet._subject.observation import footprint_of
 from opvet._subject.subject import ForwardRaised
 
+_TORCHS_VERDICT = "may not alias any inputs to this custom operator"
+
 
 def run(trial: Trial) -> Outcome:
+    if trial.variation and trial.variation.twice:
+        return alias_twice.run(trial, *trial.variation.twice)
     seen = trial.observation
     results = tree.tensors_in(seen.run.output, "result")
     unreadable = [
@@ -24,8 +29,24 @@ def run(trial: Trial) -> Outcome:
     covered = f"{counted(len(results), 'result')} traced"
     if shared := [f"{a.result} with {a.source}" for a in seen.calls[-1].effects.aliases]:
         covered += f"; shared as declared: {', '.join(shared[:4])}{', ...' * (len(shared) > 4)}"
-    findings = [*_undeclared(trial), *_reused(trial)]
+    # On a variation, the state check sees a buffer that is reused.
+    findings = [*_undeclared(trial), *(() if trial.variation else _reused(trial))]
     return Outcome.of(findings, covered, seen.blind_spots + unreadable)
+
+
+def stopped_by_torch(trial: Trial, raised: ForwardRaised) -> Outcome | None:
+    """custom_op raises on an alias. That is PyTorch's verdict, not the operator's refusal."""
+    if _TORCHS_VERDICT not in str(raised.error):
+        return None
+    finding = Finding(
+        code="undeclared-alias",
+        severity="error",
+        message="a result shares memory with an argument or another result, so custom_op raises",
+        subject=trial.subject.name,
+        location=trial.subject.identity.location,
+        notes=(("hint", "return a clone, also from a shortcut that has nothing to do"),),
+    )
+    return Outcome.of([finding], "")
 
 
 def _undeclared(trial: Trial) -> Iterator[Finding]:

@@ -23,6 +23,8 @@ _ECHOES = {
     "gradient": _NUMERIC | {"backward"},
     "reference": frozenset({"transforms"}),
 }
+# Where both are found, the general code is reported. Ignoring it waives the special one too.
+_SPECIAL_CASE_OF = {"missing-gradient": "gradient-mismatch"}
 # An overrun that is repeated without a fence ends in a crash, and then there is no report at all.
 _UNSAFE_AFTER = "memory"
 
@@ -55,7 +57,8 @@ class Ledger:
                 return f"not run until {entry.finding.code} is fixed"
         return None
 
-    def add(self, check: str, trial: Trial, outcome: Outcome) -> None:
+    def add(self, check: str, trial: Trial, outcome: Outcome, trusted: bool = True) -> None:
+        """Errors become warnings if the trial is not `trusted`."""
         variation = trial.variation
         if variation is None:
             self._on_example[check] = outcome
@@ -64,11 +67,11 @@ class Ledger:
         cause = next((e for e in self._causes(variation) if e.explains(check)), None)
         for finding in outcome.findings:
             is_error = finding.severity == "error"
-            if finding.code in self._ignored:
+            if self._ignored & {finding.code, _SPECIAL_CASE_OF.get(finding.code)}:
                 if is_error:
                     self._waived[check][finding.code] = None
-            elif cause is None:
-                demoted = is_error and variation is not None and not variation.trusted
+            elif cause is None or _restates(finding, cause.finding):
+                demoted = is_error and not trusted
                 placed = _placed(finding, check, trial, demoted)
                 self._entries.append(_Entry(check, variation, placed, demoted))
             elif is_error:
@@ -78,6 +81,8 @@ class Ledger:
         """Errors first. Of those that are alike, the earliest had the simplest trigger."""
         kept: list[_Entry] = []
         for entry in sorted(self._entries, key=lambda entry: entry.finding.severity):
+            if any(_supersedes(other, entry) for other in self._entries):
+                continue
             if not any(_repeats(entry, earlier) for earlier in kept):
                 kept.append(entry)
         return [entry.finding for entry in kept]
@@ -117,6 +122,21 @@ class Ledger:
                 yield entry
 
 
+def _restates(finding: Finding, cause: Finding) -> bool:
+    """Whether a second check has found the very same, and so has failed in its own right."""
+    return finding.code in (cause.code, _SPECIAL_CASE_OF.get(cause.code))
+
+
+def _supersedes(general: _Entry, special: _Entry) -> bool:
+    new, old = general.finding, special.finding
+    alike = (new.severity, new.argument) == (old.severity, old.argument)
+    return (
+        alike
+        and general.variation is special.variation
+        and new.code == _SPECIAL_CASE_OF.get(old.code)
+    )
+
+
 def _repeats(entry: _Entry, earlier: _Entry) -> bool:
     new, old = entry.finding, earlier.finding
     if (new.code, new.subject) == (old.code, old.subject):
@@ -139,7 +159,7 @@ def _placed(finding: Finding, check: str, trial: Trial, demoted: bool) -> Findin
         notes.append(
             ("note", "a warning only: this variation may lie outside the operator's domain")
         )
-    reference = "reference=reference, " if check == "reference" else ""
+    reference = "reference=reference, " if check == "reference" and trial.reference else ""
     options = f'{reference}only=["{check}"], vary={vary}, {trial.replay_options}seed={trial.seed}'
     return dataclasses.replace(
         finding,

@@ -15,12 +15,19 @@ from opvet._subject.copies import is_plain
 from opvet._subject.differentiable import with_values
 from opvet._subject.observation import Observation, observe
 from opvet._subject.subject import ForwardRaised
+from opvet._vary import flags
+from opvet._vary.variation import Origin
+
+# Under these kinds of variation, the arguments ask for the same work as in the example.
+_NO_REASON_TO_WRITE = ("grads", "layouts", "dtypes")
 
 
 def run(trial: Trial) -> Outcome:
     seen = trial.observation
     *inner, whole = seen.calls
-    findings = [*_undeclared(trial), *_never_written(trial)]
+    findings = list(_undeclared(trial))
+    if not findings:
+        findings += _newly_written(trial, trial.origin) if trial.origin else _never_written(trial)
     written = [w.argument for w in whole.effects.writes if w.change in ("values", "metadata")]
     covered = f"{counted(len(seen.run.inputs), 'tensor')} compared bit for bit"
     if written:
@@ -72,15 +79,37 @@ def _first_change(trial: Trial, name: str) -> str | None:
     return f"{element} was {before[index].item()!r}, and is {after[index].item()!r}"
 
 
+def _newly_written(trial: Trial, example: Trial) -> Iterator[Finding]:
+    """A plain function declares nothing, so its caller expects what the example did."""
+    if trial.variation is None or trial.variation.name not in _NO_REASON_TO_WRITE:
+        return
+    expected = {write.argument for write in example.observation.calls[-1].effects.writes}
+    for name in trial.written:
+        if name not in expected:
+            yield Finding(
+                code="undeclared-mutation",
+                severity="warning",
+                message=f"`{name}` is written, which it is not in the example",
+                subject=trial.subject.name,
+                argument=name,
+                location=trial.subject.identity.location,
+                notes=(("hint", "contiguous(), reshape() and to() copy only when they have to"),),
+            )
+
+
 def _never_written(trial: Trial) -> Iterator[Finding]:
-    """A write can leave the same bytes, so the arguments are also tried with other values."""
+    """A write can leave the same bytes or hang on a flag, so other arguments are tried too."""
     idle = _idle(trial.observation)
     if not idle:
         return
     changed = nearby(trial.sample.tensors, trial.dice("mutation"))
-    with contextlib.suppress(ForwardRaised):
-        again = _idle(observe(trial.subject, with_values(trial.sample, changed)))
-        idle = {key: found for key, found in idle.items() if key in again}
+    others = [with_values(trial.sample, changed)]
+    origin = Origin(trial.subject, trial.sample, {}, (), trial.fixed, trial.seed, most_growth=1)
+    others += [variation.make() for variation in flags.derive(origin)]
+    for sample in others:
+        with contextlib.suppress(ForwardRaised):
+            again = _idle(observe(trial.subject, sample))
+            idle = {key: found for key, found in idle.items() if key in again}
     for call, write in idle.values():
         yield Finding(
             code="overdeclared-mutation",

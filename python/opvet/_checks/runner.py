@@ -1,31 +1,50 @@
 """Runs the chosen checks on the example and on its variations, and gathers the report."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from opvet._checks import alias, gradient, last_words, memory, mutation, reference, transforms
+from opvet._checks import (
+    alias,
+    backward,
+    comparing,
+    gradient,
+    last_words,
+    layout,
+    memory,
+    mutation,
+    reference,
+    state,
+    transforms,
+)
 from opvet._checks import compile as compile_check
 from opvet._checks.ledger import Ledger
 from opvet._checks.trial import Outcome, Trial
 from opvet._model.attempt import Attempt
 from opvet._model.errors import ExampleRejected
+from opvet._numerics.nearby import is_movable
 from opvet._report.report import Report
+from opvet._subject import guard
 from opvet._subject.copies import is_plain
 from opvet._subject.subject import ForwardRaised, Subject
 from opvet._vary.kinds import KINDS
 from opvet._vary.variation import Origin, Variation
 
-# In the order in which they run on the example, causes before their symptoms: mutation, alias,
-# memory, backward, state, layout, gradient, reference, transforms, compile.
+_T = TypeVar("_T")
+
+# In the order in which they run on the example, causes before their symptoms.
 CHECKS: Mapping[str, Callable[[Trial], Outcome]] = {
     "mutation": mutation.run,
     "alias": alias.run,
     "memory": memory.run,
+    "backward": backward.run,
+    "state": state.run,
+    "layout": layout.run,
     "gradient": gradient.run,
     "reference": reference.run,
     "transforms": transforms.run,
@@ -51,28 +70,50 @@ class Options:
 
 def run(subject: Subject, options: Options) -> Report:
     example = Trial(
-        subject, subject.example, options.seed, options.reference, replay_options=_replay(options)
+        subject,
+        subject.example,
+        options.seed,
+        options.reference,
+        fixed=options.fixed,
+        replay_options=_replay(options),
     )
     ledger = Ledger(options.ignored)
+    attempts = []
     with subject.session(), last_words.enabled():
-        _try_example(example)
-        for check in options.checks:
-            reason = "ignored" if check in options.ignored else ledger.reason_to_skip(check, None)
-            outcome = Outcome("skipped", reason) if reason else _run_check(check, example)
-            ledger.add(check, example, outcome)
-        attempts = list(_try_variations(example, options, ledger))
+        stopped = _try_example(example, options)
+        # The operator has had its say. Its warnings on opvet's own samples are nobody's concern.
+        with warnings.catch_warnings(action="ignore"):
+            for check in options.checks:
+                ledger.add(check, example, _on_example(check, example, options, ledger, stopped))
+            if not stopped:
+                attempts += _try_variations(example, options, ledger)
     results = [row for check in options.checks for row in ledger.results(subject.name, check)]
     return Report(ledger.findings(), results, options.strict, attempts)
 
 
-def _try_example(trial: Trial) -> None:
+def _try_example(trial: Trial, options: Options) -> Outcome | None:
+    """The outcome of the alias check, if PyTorch stops the call over an alias."""
     try:
-        last_words.while_saying(_running(trial, "forward"), lambda: trial.observation)
+        _safely(_running(trial, "forward"), lambda: trial.observation)
     except ForwardRaised as raised:
+        if "alias" in options.checks and (outcome := alias.stopped_by_torch(trial, raised)):
+            return outcome
         raise ExampleRejected(
             f"{trial.subject.name} itself rejected the example, so nothing was checked. "
             f"It raised {raised}"
         ) from raised.error
+    return None
+
+
+def _on_example(
+    check: str, example: Trial, options: Options, ledger: Ledger, stopped: Outcome | None
+) -> Outcome:
+    if check in options.ignored:
+        return Outcome("skipped", "ignored")
+    if stopped:
+        return stopped if check == "alias" else Outcome("skipped", "forward does not return")
+    reason = ledger.reason_to_skip(check, None)
+    return Outcome("skipped", reason) if reason else _run_check(check, example)
 
 
 def _try_variations(example: Trial, options: Options, ledger: Ledger) -> Iterator[Attempt]:
@@ -89,7 +130,7 @@ def _try_variations(example: Trial, options: Options, ledger: Ledger) -> Iterato
         if all(ledger.reason_to_skip(check, None) for check in active):
             return
         deriving = f"opvet was running {subject.name} to derive the variation {kind}"
-        for variation in last_words.while_saying(deriving, partial(list, KINDS[kind](origin))):
+        for variation in _safely(deriving, partial(list, KINDS[kind](origin))):
             checks = [check for check in variation.checks if check in active]
             if not checks:
                 continue
@@ -113,21 +154,52 @@ def _try_variation(
         example, sample=variation.make(), variation=variation, origin=example
     )
     try:
-        last_words.while_saying(_running(trial, "forward"), lambda: trial.observation)
+        _safely(_running(trial, "forward"), lambda: trial.observation)
+        if "gradient" in variation.checks:
+            _safely(_running(trial, "backward"), lambda: trial.baseline)
     except ForwardRaised as raised:
+        if "alias" in checks and (outcome := alias.stopped_by_torch(trial, raised)):
+            ledger.add("alias", trial, outcome, variation.trusted)
+            return None
         return str(raised)
+    late = trial.baseline.backward_error if "gradient" in variation.checks else None
+    refused_late = late is not None and comparing.is_refusal(late)
+    if refused_late and variation.may_refuse_late:
+        return f"in backward, {late}"
+    trusted = variation.trusted and not refused_late and not _left_domain(trial, example)
     for check in checks:
         if not ledger.reason_to_skip(check, variation):
-            ledger.add(check, trial, _run_check(check, trial))
+            # To these two, NaN is no sign of the domain's end but of memory that is not theirs.
+            sure = variation.trusted if check in ("memory", "layout") else trusted
+            ledger.add(check, trial, _run_check(check, trial), sure)
     return None
+
+
+def _left_domain(trial: Trial, example: Trial) -> bool:
+    """Whether results that were finite no longer are."""
+
+    def finite(one: Trial) -> bool:
+        results = one.observation.run.results.values()
+        return all(result.isfinite().all() for result in results if is_movable(result))
+
+    return not finite(trial) and finite(example)
 
 
 def _run_check(check: str, trial: Trial) -> Outcome:
     message = _running(trial, f"the {check} check")
     try:
-        return last_words.while_saying(message, partial(CHECKS[check], trial))
+        if check == "memory":  # It sets up the allocator itself.
+            _safely(message, lambda: trial.baseline)
+            return last_words.while_saying(message, partial(CHECKS[check], trial))
+        return _safely(message, partial(CHECKS[check], trial))
     except ForwardRaised as raised:
         return Outcome("inconclusive", f"the example was accepted once, and then raised {raised}")
+
+
+def _safely(message: str, work: Callable[[], _T]) -> _T:
+    """A small overrun then does not corrupt the heap, and a crash says what was running."""
+    with guard.cushioned():
+        return last_words.while_saying(message, work)
 
 
 def _running(trial: Trial, what: str) -> str:

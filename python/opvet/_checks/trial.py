@@ -26,6 +26,7 @@ class Trial:
     reference: Callable[..., Any] | None = None
     variation: Variation | None = None  # None on the example.
     origin: "Trial | None" = None  # On a variation, the trial of the example.
+    fixed: frozenset[str] = frozenset()  # The leaves that no variation may change.
     replay_options: str = ""  # The further options that a replay needs, as source text.
 
     @functools.cached_property

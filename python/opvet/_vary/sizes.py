@@ -61,19 +61,14 @@ def _targets(group: Group, dimensions: Dimensions) -> Iterator[_Target]:
     several = size * max(_SEVERAL, (_BLOCK // size + 1) | 1)
     yield _Target((several, 4 * size))
     for length, most in _LONG:
-        growth = (_growth(dimensions, dict.fromkeys(group.axes, length), n) * t.numel()
-                  for n, t in dimensions.tensors.items())  # fmt: skip
-        if several < length and max(growth) <= most:
+        longer = dict.fromkeys(group.axes, length)
+        counts = (_growth(dimensions, longer, n) * t.numel() for n, t in dimensions.tensors.items())
+        if several < length and max(counts) <= most:
             # So far from the example, a sound recurrence or product may overflow.
             yield _Target((length, length - length % size + size), trusted=False)
             break
     # An empty batch is an everyday event, and an empty feature dimension is not.
-    yield _Target((0,), trusted=any(dim == 0 and dimensions.tensors[name].dim() > 1
-                                    for name, dim in group.axes) or _all_flat(dimensions))  # fmt: skip
-
-
-def _all_flat(dimensions: Dimensions) -> bool:
-    return all(tensor.dim() <= 1 for tensor in dimensions.tensors.values())
+    yield _Target((0,), trusted=all(dim == 0 for _, dim in group.axes))
 
 
 def _growth(dimensions: Dimensions, targets: Mapping[Axis, int], name: str) -> float:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,10 +11,9 @@ from torch import Tensor
 from opvet._subject.copies import as_like
 from opvet._subject.sample import Sample
 from opvet._vary import structure
-from opvet._vary.variation import VALUE_CHECKS, Origin, Variation, stated
+from opvet._vary.variation import VALUE_CHECKS, Origin, Strain, Variation, stated
 
 Change = Callable[[Tensor], Tensor]
-Idea = tuple[list[str], str, Change]  # The tensors, what they then are, and how.
 
 # Past 88, exp overflows in float32; past 256, a square does in float16; past 709, exp in float64.
 _LARGE = 300
@@ -29,6 +29,13 @@ _SENTINEL = re.compile(r"ignore|pad|blank")
 _MOST_SINGLES = 3
 
 
+class Idea(NamedTuple):
+    names: list[str]
+    state: str  # Completes "x is ...".
+    change: Change
+    strain: Strain | None = None
+
+
 def derive(origin: Origin) -> Iterator[Variation]:
     tensors = {name: tensor.detach() for name, tensor in origin.tensors.items() if tensor.numel()}
     ideas = (
@@ -37,7 +44,7 @@ def derive(origin: Origin) -> Iterator[Variation]:
         *_masks(tensors),
         *_magnitudes(origin, tensors),
     )
-    for names, state, change in ideas:
+    for names, state, change, strain in ideas:
         if names:
             yield Variation(
                 name="values",
@@ -45,6 +52,7 @@ def derive(origin: Origin) -> Iterator[Variation]:
                 make=partial(_changed, origin, names, change),
                 checks=VALUE_CHECKS,
                 trusted=False,
+                strain=strain,
             )
 
 
@@ -70,7 +78,7 @@ def _fresh(origin: Origin, tensors: Mapping[str, Tensor]) -> Iterator[Idea]:
         if structure.is_real_valued(tensor) or tensor.dtype == torch.bool
         if structure.is_constant(tensor) and (tensor.numel() > 1 or tensor.item() in (0, 1))
     ]
-    yield constants, "random instead of constant", random
+    yield Idea(constants, "random instead of constant", random)
 
     def signed(tensor: Tensor) -> Tensor:
         return tensor * dice.normal(tensor).sign()
@@ -79,7 +87,7 @@ def _fresh(origin: Origin, tensors: Mapping[str, Tensor]) -> Iterator[Idea]:
     for name in _data(origin, tensors)[:_MOST_SINGLES]:
         tensor = tensors[name]
         if tensor.is_cpu and not tensor.is_complex() and tensor.min() >= 0:
-            yield [name], "of mixed signs", signed
+            yield Idea([name], "of mixed signs", signed)
 
 
 def _indices(origin: Origin, tensors: Mapping[str, Tensor]) -> Iterator[Idea]:
@@ -89,17 +97,19 @@ def _indices(origin: Origin, tensors: Mapping[str, Tensor]) -> Iterator[Idea]:
         tensor = tensors[name]
         if structure.is_offsets(tensor):
             if len(tensor) > 2:
-                yield [name], "given an empty segment", partial(_set, slice(1, 2), 0)
+                yield Idea([name], "given an empty segment", partial(_set, slice(1, 2), 0))
             continue
         first = tensor.reshape(-1)[0].item()
         half = slice((tensor.numel() + 1) // 2 + (tensor.numel() == 2))
-        yield [name], "given repeated values", partial(_set, half, first)
+        yield Idea([name], "given repeated values", partial(_set, half, first))
         if tensor.min() > 0:
-            yield [name], "given a zero", partial(_set, slice(1), 0)
+            yield Idea([name], "given a zero", partial(_set, slice(1), 0))
         for setting, value in sentinels.items():
             if tensor.is_cpu or value < 0:
-                yield [name], f"{setting} in part", partial(_set, slice(1, None, 2), value)
-                yield [name], f"{setting} throughout", partial(_set, slice(None), value)
+                yield Idea([name], f"{setting} in part", partial(_set, slice(1, None, 2), value))
+                yield Idea(
+                    [name], f"{setting} throughout", partial(_set, slice(None), value), "degenerate"
+                )
 
 
 def _masks(tensors: Mapping[str, Tensor]) -> Iterator[Idea]:
@@ -107,27 +117,41 @@ def _masks(tensors: Mapping[str, Tensor]) -> Iterator[Idea]:
         if tensor.dtype == torch.bool and tensor.dim():
             # Either value may be the one that hides.
             for value in sorted({False, True} - structure.uniform_rows(tensor)):
-                yield [name], f"{value} along a whole row", partial(_set_row, value)
+                yield Idea(
+                    [name], f"{value} along a whole row", partial(_set_row, value), "degenerate"
+                )
         elif structure.masked(tensor) is not None and tensor.dim():
-            yield [name], "masked along a whole row", partial(_set_row, tensor.min().item())
+            yield Idea(
+                [name],
+                "masked along a whole row",
+                partial(_set_row, tensor.min().item()),
+                "degenerate",
+            )
 
 
 def _magnitudes(origin: Origin, tensors: Mapping[str, Tensor]) -> Iterator[Idea]:
     data = [name for name in _data(origin, tensors) if tensors[name].dim()]
     for name in data[:_MOST_SINGLES]:
-        yield [name], "zero along a whole row", partial(_set_row, 0)
+        yield Idea([name], "zero along a whole row", partial(_set_row, 0), "degenerate")
     # Values in [0, 1] may be probabilities, which are not scaled.
     unbounded = [
         n for n in data if tensors[n].is_complex() or tensors[n].sub(0.5).abs().max() > 0.5
     ]
     for name in unbounded[:1]:
         dtype = tensors[name].dtype.to_real()
+        # Values within [-1, 1] may be cosines, for which NaN is the right answer.
+        beyond_one = tensors[name].abs().max() > 1
         large = _LARGE_IN_FLOAT64 if dtype == torch.float64 else _LARGE
         shift = _SHIFT.get(dtype, _SHIFT_IN_16_BITS)
-        yield [name], f"{_MODERATE} times as large", partial(torch.mul, other=_MODERATE)
-        yield [name], f"{large} times as large", partial(torch.mul, other=large)
-        yield [name], f"{1 / _SMALL:g} times as small", partial(torch.mul, other=_SMALL)
-        yield [name], f"shifted by {shift:.0f}", partial(torch.add, other=shift)
+        yield Idea([name], f"{_MODERATE} times as large", partial(torch.mul, other=_MODERATE))
+        yield Idea(
+            [name],
+            f"{large} times as large",
+            partial(torch.mul, other=large),
+            "large" if beyond_one else None,
+        )
+        yield Idea([name], f"{1 / _SMALL:g} times as small", partial(torch.mul, other=_SMALL))
+        yield Idea([name], f"shifted by {shift:.0f}", partial(torch.add, other=shift))
 
 
 def _data(origin: Origin, tensors: Mapping[str, Tensor]) -> list[str]:

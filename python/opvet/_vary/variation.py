@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ from opvet._subject.copies import is_plain
 from opvet._subject.sample import Sample
 from opvet._subject.signature import REQUIRED
 from opvet._subject.subject import ForwardRaised, Run, Subject
+
+Strain = Literal["large", "degenerate"]
 
 # For a sample that may take other branches than the example. Causes come before their symptoms.
 EVERY_CHECK = (
@@ -46,6 +48,7 @@ class Variation:
         same_values: The arguments mean what they do in the example, so the answer must too.
         twice: A tensor's name, and the argument that it is also passed as.
         may_refuse_late: It asks for a gradient that the example did not, so backward may refuse.
+        strain: How its values strain the arithmetic, if they do.
         used: The results that get a cotangent. None stands for all.
         lay_cotangent: Gives a cotangent another layout, and perhaps other values.
     """
@@ -59,6 +62,7 @@ class Variation:
     same_values: bool = False
     twice: tuple[str, str] | None = None
     may_refuse_late: bool = False
+    strain: Strain | None = None
     used: tuple[str, ...] | None = None
     lay_cotangent: Callable[[Tensor], Tensor] | None = None
 

@@ -1,0 +1,84 @@
+"""Without a reference: results that break down on large values, a zero row or a masked row."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from opvet._checks.trial import Trial
+from opvet._model.finding import Finding
+from opvet._numerics import precision
+from opvet._numerics.nearby import is_movable
+from opvet._subject.differentiable import with_values
+from opvet._subject.subject import ForwardRaised
+
+# Enough to undo the largest factor of any variation.
+_HALVINGS = 10
+# A true underflow comes gradually, so one halving earlier the row is far below this share.
+_SUDDEN = 0.1
+
+
+def findings(trial: Trial) -> Iterator[Finding]:
+    variation, example = trial.variation, trial.origin
+    if variation is None or example is None or variation.strain is None:
+        return
+    for name, result in trial.observation.run.results.items():
+        usual = example.observation.run.results.get(name)
+        if usual is None or not (is_movable(result) and is_movable(usual)):
+            continue
+        now, before = precision.widened(result), precision.widened(usual)
+        if not before.isfinite().all():
+            continue
+        if variation.strain == "degenerate" and now.isnan().any():
+            yield _finding(trial, f"`{name}` holds NaN", "guard the division, as with an epsilon")
+            return
+        broken = variation.strain == "large" and _is_broken(now, before)
+        if broken and _breaks_suddenly(trial, example, name, before):
+            what = "collapses to zero" if now.isfinite().all() else "is not finite"
+            hint = "an intermediate overflows: subtract the maximum, or square in a wider dtype"
+            yield _finding(trial, f"`{name}` {what}, far within the range of its dtype", hint)
+            return
+
+
+def _is_broken(values: Tensor, usual: Tensor) -> bool:
+    return not values.isfinite().all() or bool(_collapsed(values, usual).any())
+
+
+def _collapsed(values: Tensor, usual: Tensor) -> Tensor:
+    """The rows that are all zeros, and had none."""
+    if values.shape != usual.shape or values.dim() == 0 or values.shape[-1] < 2:
+        return torch.tensor(False)
+    return ~values.any(-1) & usual.all(-1)
+
+
+def _breaks_suddenly(trial: Trial, example: Trial, name: str, usual: Tensor) -> bool:
+    """An exponential that truly overflows is past the root of the maximum one halving earlier."""
+    scaled = {k: t for k, t in trial.sample.tensors.items() if t is not example.sample.values[k]}
+    broken = precision.widened(trial.observation.run.results[name])
+    for halvings in range(1, _HALVINGS + 1):
+        smaller = {key: tensor.detach() / 2**halvings for key, tensor in scaled.items()}
+        try:
+            result = trial.subject.run(with_values(trial.sample, smaller)).results[name]
+        except ForwardRaised:
+            return False
+        values = precision.widened(result)
+        if _is_broken(values, usual):
+            broken = values
+        elif not broken.isfinite().all():
+            return float(values.abs().max()) < math.sqrt(torch.finfo(result.dtype).max) / 2
+        else:
+            rows = _collapsed(broken, usual)
+            return bool(values[rows].abs().max() > _SUDDEN * usual[rows].abs().max())
+    return False
+
+
+def _finding(trial: Trial, message: str, hint: str) -> Finding:
+    return Finding(
+        code="numeric-breakdown",
+        severity="warning",
+        message=message,
+        subject=trial.subject.name,
+        location=trial.subject.identity.location,
+        notes=(("hint", hint),),
+    )
