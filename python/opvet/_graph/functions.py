@@ -10,9 +10,10 @@ from torch import Tensor, fx
 from torch.autograd.function import FunctionCtx
 
 from opvet._graph import opaque, tripwire
+from opvet._graph.leaves import tensors_among
 from opvet._graph.opaque import Context, Returned, attributes, flat
 from opvet._graph.program import note, storage_of
-from opvet._graph.recorder import Enclosure, Recorder, active, quiet, tensors_among
+from opvet._graph.recorder import Enclosure, Recorder, active, quiet
 from opvet._graph.tape import Memory, Scope
 from opvet._hooks.functions import custom_op_behind
 from opvet._hooks.patching import Invocation

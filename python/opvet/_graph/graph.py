@@ -102,7 +102,7 @@ def backward_graph(
         args: A tuple of arguments, which may be nested. There are gradients for the tensors that
             require grad, and for a module's parameters.
         kwargs: Keyword arguments.
-        no_grad: What to freeze: arguments by position or name, and parameters or submodules by name.
+        no_grad: What to freeze: arguments by position or name, parameters and submodules by name.
         grad_outputs: A cotangent for each tensor that is returned. By default, and for None, ones.
         dynamic: Keep the arguments' sizes symbolic, so that the graph runs at other sizes.
 

@@ -17,13 +17,11 @@ from opvet._graph.errors import NotCovered
 from opvet._hooks import tree
 from opvet._subject.copies import as_like
 
-# What ctx's own methods set, as opposed to the attributes that a Function makes up.
-_PROTOCOL = frozenset(
-    ["to_save", "saved_for_forward", "saved_tensors", "dirty_tensors", "non_differentiable", "materialize_grads", "needs_input_grad"]
-)
-
 
 class Context(FunctionCtx):
+    """Declares what autograd knows of a ctx. Its other attributes are the Function's own."""
+
+    saved_for_forward: Sequence[Any] = ()
     to_save: Sequence[Any] = ()
     saved_tensors: Sequence[Any] = ()
     dirty_tensors: Sequence[Any] = ()
@@ -34,7 +32,7 @@ class Context(FunctionCtx):
 
 def attributes(ctx: Any) -> dict[str, Any]:
     own = vars(ctx).items()
-    return {k: v for k, v in own if k not in _PROTOCOL and not k.startswith("_opvet")}
+    return {k: v for k, v in own if k not in vars(Context) and not k.startswith("_opvet")}
 
 
 def flat(value: Any) -> tuple[list[Any], tree.Rebuild]:

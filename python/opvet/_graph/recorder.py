@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from opvet import _torch_private
 from opvet._graph.draws import Draws
 from opvet._graph.errors import user_line
+from opvet._graph.leaves import leaves_of, map_leaves, tensors_among
 from opvet._graph.program import Branches, note, storage_of
 from opvet._graph.sizes import Symbols
 from opvet._graph.tape import ADVICE, Tape
@@ -52,17 +53,6 @@ def active() -> "Recorder | None":
     """None in an operator's kernel, where anything goes, and in other threads."""
     modes = reversed(_torch_private.mode_stack())
     return next((mode for mode in modes if isinstance(mode, Recorder)), None)
-
-
-def leaves_of(value: Any) -> list[Any]:
-    """Of an operator's arguments or results."""
-    if isinstance(value, tuple | list):
-        return [leaf for item in value for leaf in leaves_of(item)]
-    return [value]
-
-
-def tensors_among(leaves: Sequence[Any]) -> list[Tensor]:
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 @dataclass(frozen=True)
@@ -199,7 +189,7 @@ class Recorder(_torch_private.TorchDispatchMode):  # type: ignore[name-defined,m
                 return result, False
         fake = self.faker(logged[0], inputs, f"(a result of {op.name()})")
         with quiet():
-            return _map(fake, logged[1]), True
+            return map_leaves(fake, logged[1]), True
 
     def faker(self, real: Sequence[Any], fake: Sequence[Any], name: str) -> Callable[[Any], Any]:
         """Turns a logged call's results into this trace's, given the arguments of both."""
@@ -283,7 +273,9 @@ class Recorder(_torch_private.TorchDispatchMode):  # type: ignore[name-defined,m
             tape.placeholder(tensor, "an operand of torch.cond")
         with mode, Recorder(tape, Log(collections.deque), self.symbols, None):
             result = fn(*operands)
-        tape.graph.output(_map(lambda t: tape.node_of(t) if isinstance(t, Tensor) else t, result))
+        tape.graph.output(
+            map_leaves(lambda t: tape.node_of(t) if isinstance(t, Tensor) else t, result)
+        )
         return tape.graph
 
 
@@ -313,10 +305,3 @@ def _read_integers(recorder: Recorder, tensor: Tensor) -> Any:
             values = recorder.log["tolist"].popleft()
         tape.expect(tape.emit(read, tensor), values)
     return copy.deepcopy(values)
-
-
-def _map(fn: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        items = [_map(fn, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return fn(value)

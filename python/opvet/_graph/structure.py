@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from opvet._graph.leaves import leaves_of
 from opvet._graph.program import Branches, Layout, Phase, Program, note
-from opvet._graph.recorder import leaves_of
 from opvet._graph.sizes import Shape, Size
 
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
@@ -119,7 +119,9 @@ class Structure:
             op.inputs = self._among([node.args, list(node.kwargs.values())])
             # An opaque backward also takes forward's ctx, which is no value.
             args = [a for a in node.args if not isinstance(a, fx.Node) or a in self._values]
-            keywords = (f"{key}={self._show(value)}" for key, value in node.kwargs.items())
+            # Python's factories spell out this default, and autograd's formulas do not.
+            shown = [(k, v) for k, v in node.kwargs.items() if (k, v) != ("pin_memory", False)]
+            keywords = (f"{key}={self._show(value)}" for key, value in shown)
             op._arguments = ", ".join([*map(self._show, args), *keywords])
         for value in dict.fromkeys(op.inputs):
             value.users.append(op)
