@@ -32,6 +32,7 @@ class Reference:
 @dataclass(eq=False)
 class Class:
     module: Module
+    place: int  # Among the program's modules.
     parent: "Class | None"
     number: int | None = None  # Given at its first use.
     descendants: list["Class"] = field(default_factory=list)
@@ -50,16 +51,27 @@ class Classes:
         self.features: set[str] = set()
         self.dynamic = self.has("dynamic") and (operator is None or operator.any_rows)
         self._numbers = itertools.count(1)
-        self.all = [Class(program.modules[0], None, number=0)]
-        for module in program.modules[1:]:
-            back = module.parent % len(self.all) if self.has("trees") else 0
-            new = Class(module, self.all[-1 - back])
+        present = [(place, module) for place, module in enumerate(program.modules) if module]
+        place, module = present[0] if present else (0, Module())
+        self.all = [Class(module, place, None, number=0)]
+        for place, module in present[1:]:
+            wanted = place - 1 - (module.parent % place if self.has("trees") else 0)
+            earlier = [each for each in self.all if each.place <= wanted]
+            new = Class(module, place, earlier[-1] if earlier else self.all[0])
             self.all.append(new)
             for ancestor in _line(self.all[0], new)[:-1]:
                 ancestor.descendants.append(new)
 
     def has(self, family: str) -> bool:
         return family in self.program.families
+
+    def choose(self, start: Class, target: int, itself: bool) -> Class | None:
+        """A descendant of `start`. If the one meant was deleted, the next takes its place."""
+        first = start.place + (not itself)
+        wanted = first + target % max(1, len(self.program.modules) - first)
+        members = [start] * itself + start.descendants
+        later = [each for each in members if each.place >= wanted]
+        return next(iter(later or members), None)
 
     def reference(self, start: Class, end: Class, route: int = 0) -> Reference:
         """Route 1 takes the second name of `end`, and route 2 a shortcut from `start`."""

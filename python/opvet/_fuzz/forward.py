@@ -1,10 +1,11 @@
 """Renders the forward of one class.
 
-Each statement folds something into a running `x`. No two steps commute, and each keeps 3/4 or more
-of what came before, so a lost or reordered one shows in the answer and values stay near 1. What each
-value aliases is followed, so that nothing writes to a parameter or a constant.
+Each statement folds something into a running `x`. Steps do not commute, and each keeps 3/4 or more
+of what came before, so a lost or reordered one shows in the answer and values stay near 1. What
+each value aliases is followed, so that nothing writes to a parameter or a constant.
 """
 
+import itertools
 from dataclasses import dataclass
 
 from opvet._fuzz.classes import Class, Classes
@@ -13,6 +14,8 @@ from opvet._fuzz.signature import Signature
 
 # Nested calls multiply. This bounds the statements that one call of a forward executes.
 _MOST_STEPS = 30
+# From this form on, a call passes tensors that exist already. At the other it ignores the result.
+_FIRST_LENDING_FORM, _DISCARDING_FORM = 4, 10
 _SCALES = (0.75, -1, 1)
 _VIEWS = ("{}", "{}.view_as({})", "{}[:]", "{}.t().t()", "{}.detach()")
 _UPDATES = ("{0}.add_(1)", "{0}.lerp_({1}, 0.25)", "{0}.mul_(-0.75)", "{0}.copy_({1} + 1)")
@@ -56,6 +59,7 @@ class Forward:
         self.steps = 0
         self.pure = True  # Fit to be called in a branch of torch.cond.
         self._x, *self._locals = [Value(name, name) for name in self.signature.tensors]
+        self._origins = itertools.count()
         self._feature = classes.features.add
         classes.features |= self.signature.features()
         self._render()
@@ -74,10 +78,17 @@ class Forward:
         for position in range(len(body) + 1):
             if position == len(body) // 2:
                 for child in uncalled:
-                    self._invoke(child, Statement("call", operand="local"))
+                    self._invoke(child, Statement("call"))
             if position < len(body):
                 self._statement(body[position])
-        values = [self._x, self._locals[-1] if self._locals else self._x]
+        self._return()
+
+    def _return(self) -> None:
+        may_alias = self.owner.module.returns_alias and self._classes.has("aliases")
+        if not may_alias and not isinstance(self._x.origin, int):
+            self._statement(Statement("step"))
+        second = self._locals[-1] if self._locals else self._x
+        values = [self._x, second if may_alias else self._fresh(f"{second.expression} + 1")]
         self.lines.append(self.signature.returning(*(value.expression for value in values)))
         self.results = [value.origin for value in values[: self.signature.results]]
         for origin in self.results:
@@ -113,15 +124,17 @@ class Forward:
 
     def _assign(self, expression: str) -> None:
         self._emit(f"x = {expression}")
-        self._x = Value("x", len(self.lines))
+        self._x = self._fresh("x")
+
+    def _fresh(self, expression: str) -> Value:
+        return Value(expression, next(self._origins))
 
     def _new_local(self, origin: str | int) -> Value:
         self._locals.append(Value(f"v{len(self._locals)}", origin))
         return self._locals[-1]
 
     def _callee(self, statement: Statement) -> Class | None:
-        below = self.owner.descendants
-        return below[statement.target % len(below)] if below else None
+        return self._classes.choose(self.owner, statement.target, itself=False)
 
     def _forward_of(self, callee: Class) -> "Forward":
         return self._known.get(callee) or Forward(self._classes, callee, self._known)
@@ -137,8 +150,7 @@ class Forward:
         frozen = kind in ("constant", "parameter")
         if not family or not self._classes.has(family) or (frozen and writable):
             kind, frozen = "buffer", False
-        owners = [self.owner, *self.owner.descendants]
-        owner = owners[target % len(owners)]
+        owner = self._classes.choose(self.owner, target, itself=True) or self.owner
         name = self._classes.attribute(self.owner, owner, kind, statement.route)
         return Value(name, _FROZEN if frozen else _BUFFER)
 
@@ -186,11 +198,13 @@ class Forward:
         if self.steps + forward.steps > _MOST_STEPS:
             return
         names = forward.signature.tensors
-        values = [self._x, *(self._operand(statement, skip=n) for n in range(len(names) - 1))]
+        values = [self._x]
+        for n in range(1, len(names)):
+            plain = statement.form < _FIRST_LENDING_FORM
+            values.append(self._fresh(f"x + {n}") if plain else self._operand(statement, skip=n))
         for position, name in enumerate(names):
             if name in forward.writes and values[position].origin == _FROZEN:
-                clone = f"{values[position].expression}.clone()"
-                values[position] = Value(clone, -len(self.lines) * len(names) - position)
+                values[position] = self._fresh(f"{values[position].expression}.clone()")
             elif name in forward.writes:
                 self.writes.add(values[position].origin)
         origins = [value.origin for value in values]
@@ -202,11 +216,11 @@ class Forward:
         scale = _SCALES[statement.form % len(_SCALES)]
         arguments = forward.signature.arguments([value.expression for value in values], scale)
         passed: dict[str | int, str | int] = dict(zip(names, origins, strict=True))
-        fresh = len(self.lines) + 1
-        first, *more = [fresh if isinstance(o, int) else passed.get(o, o) for o in forward.results]
+        passed |= {o: next(self._origins) for o in forward.results if isinstance(o, int)}
+        first, *more = [passed.get(origin, origin) for origin in forward.results]
         results = ["x", *(self._new_local(origin).expression for origin in more)]
         call = f"{reference.expression}({arguments})"
-        if statement.form == 10 and not more:
+        if statement.form == _DISCARDING_FORM and not more:
             self._emit(call)  # For its effects alone.
         else:
             self._emit(forward.signature.unpacking(call, results))
@@ -247,7 +261,7 @@ class Forward:
             )
             if clash or value.origin == _FROZEN or (lent and classes.has("parameters")):
                 self._emit(f"v{len(self._locals)} = x + {position + 1}")
-                value = self._new_local(len(self.lines))
+                value = self._new_local(next(self._origins))
             values.append(value)
         names = [value.expression for value in values]
         self.writes.update(value.origin for value in values)

@@ -100,8 +100,6 @@ def _programs(
     @st.composite
     def statements(draw: st.DrawFn) -> Statement:
         action = _pick(draw, *actions)
-        if action in ("nothing", "step"):
-            return Statement(action)
         reference = _below(_REFERENCES)
         operand = _pick(draw, *get_args(data.Operand))
         return Statement(action, draw(reference), operand, draw(reference), draw(_below(4)))
@@ -109,14 +107,16 @@ def _programs(
     bodies = st.lists(statements(), max_size=_MOST_STATEMENTS)
 
     @st.composite
-    def modules(draw: st.DrawFn) -> Module:
+    def modules(draw: st.DrawFn) -> Module | None:
         def of(family: str, choices: object, extra_plain: int = 0) -> Any:
             members = get_args(choices)
             if family not in families:
                 return members[0]
             return _pick(draw, *members[:1] * extra_plain, *members)
 
-        return Module(
+        # Hypothesis deletes only short runs of choices, but it sets a run of any length to zero.
+        present = _pick(draw, False, *[True] * _REFERENCES)
+        module = Module(
             body=tuple(draw(bodies)),
             called=_pick(draw, False, True, True, True),
             parent=_pick(draw, 0, 0, 1, 2, 3) if "trees" in families else 0,
@@ -126,10 +126,12 @@ def _programs(
             scale=of("arguments", data.Scale, 2),
             returns=of("arguments", data.Returns, 2),
             quirk=of("sharing", data.Quirk, 1),
+            returns_alias="aliases" in families and _pick(draw, False, False, True),
             preserved=_pick(draw, False, True),
         )
+        return module if present else None
 
-    root, rest = modules(), st.lists(modules(), max_size=_MOST_MODULES - 1)
+    hierarchies = st.lists(modules(), min_size=2, max_size=_MOST_MODULES)
 
     @st.composite
     def programs(draw: st.DrawFn) -> Program:
@@ -144,7 +146,7 @@ def _programs(
                 for family in families
                 if family in BASE_FAMILIES or len(families) == 1 or _pick(draw, False, True)
             ),
-            modules=(draw(root), *draw(rest)),
+            modules=tuple(draw(hierarchies)),
         )
 
     return programs()

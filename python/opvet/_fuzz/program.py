@@ -50,13 +50,15 @@ class Module:
     extra: Extra = "none"
     scale: Scale = "none"
     returns: Returns = "tensor"
+    returns_alias: bool = False  # It may return an argument or state, and not only new tensors.
     quirk: Quirk = "none"
     preserved: bool = False
 
 
 @dataclass(frozen=True)
 class Program:
-    modules: tuple[Module, ...]  # The root comes first.
+    # The root comes first. A None keeps the place of a deleted module, so that references hold.
+    modules: tuple[Module | None, ...]
     families: frozenset[str]
     strict: bool = False
     preserve: Preserve = "none"

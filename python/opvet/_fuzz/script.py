@@ -33,7 +33,7 @@ MOST_LINES = 60
 # The second call sees what the first left behind, and the third follows a recompilation.
 _CALLS = 3
 # Values are near 1, and 30 steps in float32 round by under 1e-5. A lost step shows above 1e-3.
-_TOLERANCE = "1e-4"
+_TOLERANCE = "rtol=1e-4, atol=1e-4, equal_nan=True"
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def write(
 
 _SAME = [
     "def same(actual, expected):",
-    f"    torch.testing.assert_close(actual, expected, rtol={_TOLERANCE}, atol={_TOLERANCE}, equal_nan=True)",
+    f"    torch.testing.assert_close(actual, expected, {_TOLERANCE})",
     "",
     "",
 ]

@@ -13,8 +13,8 @@ from opvet._fuzz.symptoms import Symptom
 _RUNS = 70
 # A crash costs a new process, and a hang the whole time limit as well.
 _CRASH_RUNS, _HANG_RUNS = 7, 20
-# Most proposals render to a script that was seen or is no smaller, and cost about 3 ms.
-_PROPOSALS = 2000
+# Most proposals render to a script that was seen or is no smaller, and cost about 6 ms.
+_PROPOSALS = 1000
 # A feature is worth more than the line or two that it takes: features tell causes apart.
 _CHARACTERS_PER_FEATURE = 200
 

@@ -1,4 +1,4 @@
-"""Says what went wrong in a script, in words that are the same for every program with that fault."""
+"""Says what went wrong in a script, in the same words for every program with that fault."""
 
 import re
 from dataclasses import dataclass, field
