@@ -4,6 +4,7 @@ import ast
 
 from opvet._lint.flow.machine import Machine
 from opvet._lint.flow.values import (
+    FALSE,
     TRUE,
     Items,
     Unknown,
@@ -120,6 +121,8 @@ def function(
     module, _, name = dotted.removesuffix(".default").rpartition(".")
     if module.startswith("torch.ops.") and module != "torch.ops.aten":
         return None
+    if dotted == "torch.is_inference_mode_enabled":
+        return FALSE  # Only a call that autograd records leads to a backward.
     if "out" in keywords:
         machine.write(keywords["out"], machine.stack(node), needs_tensor=False)
         return keywords["out"] if is_tensor(keywords["out"]) else None
