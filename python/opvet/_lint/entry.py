@@ -7,22 +7,19 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from opvet._lint import runner
+from opvet._lint import files, runner
 from opvet._model import catalogue
 from opvet._model.names import chosen_names
 from opvet._report.report import Report
 
 OPT_IN = ("extra-gradients",)
 
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
 _BAD = "bad argument to opvet.lint"
 
 
-def lint(
-    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
-    *,
-    select: Iterable[str] = (),
-    ignore: Iterable[str] = (),
-) -> Report:
+def lint(paths: Paths, *, select: Iterable[str] = (), ignore: Iterable[str] = ()) -> Report:
     """Looks for faults in autograd Functions and custom operators, without importing them.
 
     Args:
@@ -34,6 +31,18 @@ def lint(
         FileNotFoundError: A path does not exist.
         TypeError, ValueError: An argument of this call is wrong. The message says which.
     """
+    return lint_except(paths, select=select, ignore=ignore)
+
+
+def lint_except(
+    paths: Paths,
+    *,
+    select: Iterable[str] = (),
+    ignore: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+    root: Path = Path(),
+) -> Report:
+    """`lint`, less what `exclude` matches below a folder: the lines of a .gitignore in `root`."""
     is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
     given = [paths] if is_one else list(paths)  # type: ignore[arg-type]
     for path in given:
@@ -43,9 +52,10 @@ def lint(
         raise ValueError(f"{_BAD}: paths must name at least one file or folder, and none be empty")
     selected = chosen_names(f"{_BAD}: select", select, "opt-in rule", OPT_IN)
     ignored = chosen_names(f"{_BAD}: ignore", ignore, "code", catalogue.codes())
+    waived = ignored.union(set(OPT_IN) - selected)
     with _collector_paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The parser's, about the files that it reads.
-        return runner.run(list(map(Path, given)), ignored.union(set(OPT_IN) - selected))  # type: ignore[arg-type]
+        return runner.run(list(map(Path, given)), waived, files.rules(root, exclude))  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from opvet._model.errors import OpvetError
 
-# A .gitignore: the folder that it lies in, and its verdict on a path below that folder.
-_Ignore = tuple[str, Callable[[str], bool | None]]
+# Lines of a .gitignore: the folder that they apply to, and their verdict on a path below it.
+Rules = tuple[str, Callable[[str], bool | None]]
 
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
@@ -17,12 +17,14 @@ class MissingPath(OpvetError, FileNotFoundError):
     """A path to lint is neither a file nor a folder."""
 
 
-def python_files(paths: Iterable[Path], unreadable: Callable[[str, str], None]) -> list[str]:
+def python_files(
+    paths: Iterable[Path], excluded: list[Rules], unreadable: Callable[[str, str], None]
+) -> list[str]:
     """A named path is always taken. Below a folder, what is ignored or installed is left out."""
     found: dict[str, str] = {}
     for path in paths:
         if path.is_dir():
-            files: Iterable[str] = _walk(path, unreadable)
+            files: Iterable[str] = _walk(path, excluded, unreadable)
         elif path.is_file():
             files = [str(path)]
         else:
@@ -38,8 +40,13 @@ def absolute(path: str | Path) -> str:
     return os.path.abspath(path)  # noqa: PTH100
 
 
-def _walk(root: Path, unreadable: Callable[[str, str], None]) -> Iterator[str]:
-    pending = [(root, absolute(root), _ignores_above(Path(absolute(root))))]
+def _walk(
+    root: Path, excluded: list[Rules], unreadable: Callable[[str, str], None]
+) -> Iterator[str]:
+    top = absolute(root)
+    if _is_ignored(f"{top}/", excluded):
+        excluded = []  # What is named is taken.
+    pending = [(root, top, _ignores_above(Path(top)))]
     while pending:
         shown, folder, ignores = pending.pop()
         try:
@@ -55,21 +62,27 @@ def _walk(root: Path, unreadable: Callable[[str, str], None]) -> Iterator[str]:
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _SKIPPED_FOLDERS:
                 continue
-            if entry.is_dir(follow_symlinks=False):
-                if not _is_ignored(entry.path + "/", ignores):
-                    pending.append((shown / entry.name, entry.path, ignores))
-            elif entry.name.endswith(".py") and not _is_ignored(entry.path, ignores):
+            is_folder = entry.is_dir(follow_symlinks=False)
+            if not (is_folder or entry.name.endswith(".py")):
+                continue
+            path = entry.path + "/" * is_folder
+            if _is_ignored(path, ignores) or _is_ignored(path, excluded):
+                continue
+            if is_folder:
+                pending.append((shown / entry.name, entry.path, ignores))
+            else:
                 yield str(shown / entry.name)
 
 
-def _is_ignored(path: str, ignores: list[_Ignore]) -> bool:
+def _is_ignored(path: str, ignores: list[Rules]) -> bool:
     for folder, judge in reversed(ignores):
-        if (verdict := judge(path[len(folder) :].lstrip("/"))) is not None:
+        below = path.removeprefix(folder)
+        if below and below != path and (verdict := judge(below)) is not None:
             return verdict
     return False
 
 
-def _ignores_above(root: Path) -> list[_Ignore]:
+def _ignores_above(root: Path) -> list[Rules]:
     """The files between the repository's top and `root`, unless they ignore `root` itself."""
     folders = [root, *root.parents]
     top = next((i for i, folder in enumerate(folders) if (folder / ".git").exists()), 0)
@@ -77,17 +90,23 @@ def _ignores_above(root: Path) -> list[_Ignore]:
     return [] if _is_ignored(f"{root}/", ignores) else ignores
 
 
-def _ignore_file(folder: Path) -> list[_Ignore]:
+def _ignore_file(folder: Path) -> list[Rules]:
     file = folder / ".gitignore"
-    if not file.is_file():
+    text = file.read_text("utf-8-sig", "surrogateescape") if file.is_file() else ""
+    return rules(folder, text.splitlines())
+
+
+def rules(folder: Path, lines: Iterable[str]) -> list[Rules]:
+    """What a .gitignore of these lines in `folder` says: one set of rules, or none."""
+    if not (lines := list(lines)):
         return []
     from pathspec import GitIgnoreSpec  # It takes longer to import than a file takes to lint.
 
     patterns = []
-    for line in file.read_text("utf-8-sig", "surrogateescape").splitlines():
+    for line in lines:
         try:
             patterns += GitIgnoreSpec.from_lines([line]).patterns
         except ValueError:
             continue  # As in git, a malformed pattern matches nothing.
     spec = GitIgnoreSpec(patterns)
-    return [(str(folder), lambda path: spec.check_file(path).include)]
+    return [(absolute(folder).rstrip("/") + "/", lambda path: spec.check_file(path).include)]

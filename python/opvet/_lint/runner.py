@@ -56,7 +56,7 @@ _RULES = (
 _UNREAD = "unread-source"
 
 
-def run(paths: Sequence[Path], ignored: frozenset[str]) -> Report:
+def run(paths: Sequence[Path], ignored: frozenset[str], excluded: list[files.Rules]) -> Report:
     """The results are one for each Function whose count is not decided, and then a summary."""
     findings: list[Finding] = []
 
@@ -67,7 +67,7 @@ def run(paths: Sequence[Path], ignored: frozenset[str]) -> Report:
             Finding(code=_UNREAD, severity="warning", message=message, subject=path, location=where)
         )
 
-    modules = Modules(files.python_files(paths, unread))
+    modules = Modules(files.python_files(paths, excluded, unread))
     results = []
     total = 0
     for name, site, has_backward, read in _subjects(modules):
