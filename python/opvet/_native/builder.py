@@ -135,13 +135,14 @@ def _ninja_file(sources: Sources, commands: toolchain.Commands) -> str:
             continue
         lines += [
             f"rule {suffix}",
-            f"  command = {shell(command)} -MMD -MF $out.d -c $in -o $out",
+            f"  command = {shell(command)} $joined -MMD -MF $out.d -c $in -o $out",
             "  description = compiling $in",
             "  depfile = $out.d",
         ]
-        for path in map(escaped, sources.with_suffix(f".{suffix}")):
-            lines.append(f"build {path}.o: {suffix} {path}")
-            objects.append(f"{path}.o")
+        for *others, last in sources.units(f".{suffix}"):
+            objects.append(f"{escaped(last)}.o")
+            lines.append(f"build {objects[-1]}: {suffix} {escaped(last)}")
+            lines.append(f"  joined = {shell([f'-include{path}' for path in others])}")
     lines += [
         "rule link",
         f"  command = {shell(commands.link)} $in {shell(commands.libraries)} -o $out",

@@ -24,6 +24,18 @@ class Sources:
     def with_suffix(self, suffix: str) -> list[str]:
         return [path for path in self.files if path.endswith(suffix)]
 
+    def units(self, suffix: str) -> list[list[str]]:
+        """The files that are compiled together.
+
+        Most of a file's time goes to torch's headers, so the extension reads them once a folder.
+        Within one of its folders, file-local names must therefore differ.
+        """
+        groups: dict[str, list[str]] = {}
+        for path in self.with_suffix(suffix):
+            joined = self.python and suffix == ".cc"
+            groups.setdefault(path.rpartition("/")[0] if joined else path, []).append(path)
+        return list(groups.values())
+
     def digest(self) -> str:
         return digest([self.python, *self.files.items()])
 
