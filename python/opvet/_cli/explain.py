@@ -1,10 +1,12 @@
 """`opvet explain`: the catalogue of codes, on the terminal."""
 
 import argparse
+import sys
 
 from opvet._model import catalogue
 from opvet._model.errors import OpvetError
 from opvet._model.names import unknown_name
+from opvet._report.destination import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,11 +17,11 @@ def run(options: argparse.Namespace) -> int:
     codes = catalogue.codes()
     if options.code is None:
         width = max(map(len, codes))
-        for code in codes:
-            print(f"{code:{width}}  {catalogue.entry(code).summary}")
+        text = "\n".join(f"{code:{width}}  {catalogue.entry(code).summary}" for code in codes)
     elif options.code in codes:
         entry = catalogue.entry(options.code)
-        print(f"{entry.code}: {entry.summary}\n\n{entry.explanation}")
+        text = f"{entry.code}: {entry.summary}\n\n{entry.explanation}"
     else:
         raise OpvetError(unknown_name("code", options.code, codes))
+    show(text, sys.stdout)
     return 0

@@ -2,12 +2,19 @@
 
 import argparse
 import dataclasses
+import shlex
+from pathlib import Path
 
-from opvet._lint.entry import OPT_IN, lint
+from opvet._cli import reporting
+from opvet._cli.flags import split
+from opvet._lint.entry import OPT_IN, lint_except
 from opvet._model import catalogue
 from opvet._model.errors import OpvetError
-from opvet._model.finding import printable
 from opvet._model.names import unknown_name
+from opvet._report import paths
+from opvet._report.known_file import Entry
+from opvet._report.report import Report
+from opvet._report.triage import Triage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,17 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--ignore", "waive findings with these codes"),
     ):
         parser.add_argument(
-            flag, action="extend", type=_codes, default=[], metavar="CODE,...", help=purpose
+            flag, action="extend", type=split, default=[], metavar="CODE,...", help=purpose
         )
     parser.add_argument("--strict", action="store_true", help="fail on a warning too")
     parser.add_argument(
         "--verbose", action="store_true", help="list the Functions whose count was not decided"
     )
     parser.epilog = "A comment `# opvet: ignore[CODE]` waives a finding on its line."
-
-
-def _codes(text: str) -> list[str]:
-    return [code.strip() for code in text.split(",")]
+    reporting.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -39,12 +43,56 @@ def run(options: argparse.Namespace) -> int:
             raise OpvetError(unknown_name(kind, unknown[0], known))
     if "" in options.paths:
         raise OpvetError("a path is empty")
-    report = lint(options.paths, select=options.select, ignore=options.ignore)
+    reporter = reporting.Reporter(options)
+    triage = reporter.triage
+    report = lint_except(
+        options.paths,
+        select=options.select,
+        ignore=options.ignore,
+        exclude=triage.configuration.lint_excludes,
+        root=triage.configuration.root,
+    )
+    _set_scope(triage, options, report)
+    report = triage.sift(report)
     *undecided, summary = report.results
-    for result in undecided if options.verbose else ():
-        print(printable(f"not decided: {result.subject}: {result.detail}"))
     if options.strict and report.findings:
         summary = dataclasses.replace(summary, status="failed")
-    report = dataclasses.replace(report, results=[summary], strict=options.strict)
-    print(report)
-    return 0 if report.ok else 1
+    # As skipped: --strict is about warnings, and no edit need make a count decidable.
+    listed = [
+        dataclasses.replace(result, status="skipped", detail=f"not decided: {result.detail}")
+        for result in undecided
+        if options.verbose or reporter.destination.format != "text"
+    ]
+    return reporter.finish(Report(report.findings, [*listed, summary], options.strict))
+
+
+def _set_scope(triage: Triage, options: argparse.Namespace, report: Report) -> None:
+    """A finding can rest on a call in another file, so a run over less cannot show it gone."""
+    if not triage.file:
+        return
+    folder = triage.file.parent
+    triage.found_by = shlex.join(["lint", *sorted(set(map(triage.spelt, options.paths)))])
+    named = list(map(paths.absolute, options.paths))
+    unasked = {*options.ignore, *(set(OPT_IN) - set(options.select))}
+    unread = [
+        paths.absolute(finding.location.path)
+        for finding in report.findings
+        if finding.code == "unread-source" and finding.location
+    ]
+
+    def within(path: str, places: list[Path]) -> bool:
+        return any(map(paths.absolute(path, folder).is_relative_to, places))
+
+    def was_examined(entry: Entry) -> bool:
+        try:
+            command, *earlier = shlex.split(entry.found_by or "")
+        except ValueError:
+            return False
+        return (
+            command == "lint"
+            and all(within(path, named) for path in earlier or [entry.path or "."])
+            and entry.code not in unasked
+            and not within(entry.path or ".", unread)
+        )
+
+    triage.examined_where(was_examined)

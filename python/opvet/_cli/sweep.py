@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from opvet._cli import reporting
 from opvet._cli.flags import natural, positive, shard, split
 from opvet._cli.progress import progress
 from opvet._model.errors import OpvetError
-from opvet._report.known_findings import KnownFindings
-from opvet._report.text_format import verdict
 from opvet._sweep.plan import Case, Plan
 from opvet._sweep.sweep import Sweep
 
 _STATUSES = ("passed", "failed", "inconclusive", "skipped")
+_SAMPLES = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--samples",
         metavar="N|all",
         type=_samples,
-        default=5,
-        help="for each operator (default: 5)",
+        default=_SAMPLES,
+        help=f"for each operator (default: {_SAMPLES})",
     )
     parser.add_argument("--vary", action="store_true", help="also try variations of each sample")
     parser.add_argument("--seed", type=natural, default=0, help="default: 0")
     parser.add_argument("--shard", metavar="I/N", type=shard, help="run part I of N, from 1")
-    parser.add_argument("--known", metavar="FILE", type=Path, help="a known-findings file")
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
@@ -48,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for one operator in one dtype (default: 600)",
     )
     parser.add_argument("--verbose", action="store_true", help="list every result")
+    reporting.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -64,26 +64,39 @@ def run(options: argparse.Namespace) -> int:
     )
     if plan.database:
         sys.path.append(str(Path.cwd()))
-    sweep = Sweep(plan, KnownFindings(options.known))
+    reporter = reporting.Reporter(options, _found_by(plan))
+    sweep = Sweep(plan, reporter.triage)
+
+    def finish(incomplete: str | None) -> int:
+        table = None if options.verbose else _table(sweep)
+        return reporter.finish(sweep.report(), table=table, incomplete=incomplete)
+
     try:
         sweep.run(options.timeout, _track)
-    finally:
+    except BaseException as error:
         if sweep.results:
-            _print(sweep, options.verbose)
+            finish("interrupted" if isinstance(error, KeyboardInterrupt) else "stopped by an error")
+        raise
     if sweep.broken:
+        finish("some operators could not be checked")
         raise OpvetError("\n  ".join(["some operators could not be checked:", *sweep.broken]))
-    return 0 if sweep.report().ok else 1
+    return finish(None)
 
 
-def _print(sweep: Sweep, verbose: bool) -> None:
-    report = sweep.report()
-    print(report if verbose else "\n\n".join(map(str, report.findings)), end="\n\n")
+def _found_by(plan: Plan) -> str:
+    """The settings that decide which calls an operator gets, where they are not the defaults."""
+    words = ["sweep", *(["--db", plan.database] if plan.database else []), *["--vary"] * plan.vary]
+    words += ["--samples", str(plan.samples or "all")] * (plan.samples != _SAMPLES)
+    return " ".join(words + ["--seed", str(plan.seed)] * bool(plan.seed))
+
+
+def _table(sweep: Sweep) -> str:
     counts = Counter((result.check, case.dtype, result.status) for case, result in sweep.results)
-    print(f"{'operators':24}" + "".join(f"{status:>14}" for status in _STATUSES))
+    lines = [f"{'operators':24}" + "".join(f"{status:>14}" for status in _STATUSES)]
     for check, dtype in dict.fromkeys(key[:2] for key in counts):
         cells = "".join(f"{counts[check, dtype, status]:14}" for status in _STATUSES)
-        print(f"{check:12}{dtype:12}{cells}")
-    print(f"\n{verdict(report.findings, report.results, report.ok)}")
+        lines.append(f"{check:12}{dtype:12}{cells}")
+    return "\n".join(lines)
 
 
 def _track(cases: Sequence[Case]) -> Iterator[Case]:

@@ -22,6 +22,19 @@ class Location:
     def __str__(self) -> str:
         return f"{self.path}:{self.line}"
 
+    def in_full(self) -> str:
+        column = f":{self.column}" if self.column else ""
+        return f"{self}{column}" + (f", in {self.function}" if self.function else "")
+
+    def quoted(self) -> list[str]:
+        """The line, or the part of a long one around the column, and a caret under the column."""
+        if self.excerpt is None:
+            return []
+        at = (self.column or 1) - 1
+        before = self.excerpt[:at].lstrip()[-_EXCERPT_REACH:].replace("\t", " ")
+        after = self.excerpt[at : at + _EXCERPT_REACH].replace("\t", " ")
+        return [f"{before}{after}".rstrip(), f"{' ' * len(printable(before))}^"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
@@ -53,29 +66,19 @@ class Finding:
             raise ValueError(f"{self.code!r} is not in the catalogue of codes")
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, self._lines()))
-
-    def _lines(self) -> list[str]:
         lines = [f"{self.severity}[{self.code}] {self.subject}: {self.message}"]
         if where := self.location:
-            column = f":{where.column}" if where.column else ""
-            function = f", in {where.function}" if where.function else ""
-            lines.append(f"  --> {where}{column}{function}")
-            lines += _excerpt(where)
-        notes = [*self.notes, *([("replay", self.replay)] if self.replay else [])]
-        return lines + [f"  {label:8} {text}" for label, text in notes]
+            lines += [f"  --> {where.in_full()}", *(f"   | {line}" for line in where.quoted())]
+        lines += [f"  {label:8} {text}" for label, text in self.evidence()]
+        return "\n".join(map(printable, lines))
 
-
-def _excerpt(where: Location) -> list[str]:
-    """The line, or the part of a long one around the column, with a caret under the column."""
-    if where.excerpt is None:
-        return []
-    at = (where.column or 1) - 1
-    before = where.excerpt[:at].lstrip()[-_EXCERPT_REACH:].replace("\t", " ")
-    after = where.excerpt[at : at + _EXCERPT_REACH].replace("\t", " ")
-    return [f"   | {before}{after}".rstrip(), f"   | {' ' * len(printable(before))}^"]
+    def evidence(self) -> list[tuple[str, str]]:
+        """The notes, and then the replay."""
+        return [*self.notes, *([("replay", self.replay)] if self.replay else [])]
 
 
 def printable(text: str) -> str:
     """Spells out control characters, so that a user's name cannot steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

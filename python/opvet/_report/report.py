@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from opvet._model.attempt import Attempt
 from opvet._model.finding import Finding
 from opvet._model.result import Result
-from opvet._report import json_format, text_format
+from opvet._model.waiver import Waiver
+from opvet._report import formats
 
 
 @dataclass(frozen=True)
@@ -16,19 +17,27 @@ class Report:
     results: list[Result]
     strict: bool = False
     variations: list[Attempt] = field(default_factory=list)
+    waived: list[Waiver] = field(default_factory=list)
+    incomplete: str | None = None  # Why a command could not do all that it was asked.
 
     @property
     def ok(self) -> bool:
         """No error. Under `strict`, no warning and no inconclusive result either."""
+        if self.incomplete:
+            return False
         if self.strict:
             return not self.findings and all(r.status != "inconclusive" for r in self.results)
         return all(finding.severity != "error" for finding in self.findings)
 
     def to_json(self) -> str:
-        return json_format.render(self.findings, self.results, self.ok, self.variations)
+        return formats.render(self, "json")
+
+    def to_html(self) -> str:
+        """One self-contained page, with a heat map for each finding that has an `error_map`."""
+        return formats.render(self, "html")
 
     def __str__(self) -> str:
-        return text_format.render(self.findings, self.results, self.ok, self.variations)
+        return formats.render(self, "text")
 
 
 class CheckFailed(AssertionError):

@@ -1,48 +1,87 @@
 """The report for a terminal: the findings, a line for each check, and a verdict."""
 
 import itertools
+import os
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TextIO
 
 from opvet._model.attempt import Attempt
 from opvet._model.finding import Finding, printable
 from opvet._model.result import Result
+from opvet._report.report import Report
 
 _WIDTH = 100
 _STATUS_WIDTH = len("inconclusive")
+_LEAST_DETAIL_WIDTH = 40
 _LISTED = 2  # Variations on one line. Report.variations and the JSON have them all.
 
+_RED, _GREEN, _YELLOW = "1;31", "32", "1;33"
+_COLOURS = {
+    **dict.fromkeys(["error", "failed", "FAILED", "INCOMPLETE"], _RED),
+    **dict.fromkeys(["warning", "inconclusive"], _YELLOW),
+    **dict.fromkeys(["passed", "ok"], _GREEN),
+}
 
-def render(
-    findings: Sequence[Finding],
-    results: Sequence[Result],
-    ok: bool,
-    variations: Sequence[Attempt] = (),
-) -> str:
-    blocks = [str(finding) for finding in findings]
-    for subject, group in itertools.groupby(results, lambda result: result.subject):
-        rows = [(result.check, result.status, result.detail) for result in group]
-        blocks.append("\n".join([printable(subject), *_table(rows)]))
-    if variations:
-        blocks.append("\n".join(["variations", *_variations(variations)]))
-    return "\n\n".join([*blocks, verdict(findings, results, ok)])
+# Gives the text in the colour that belongs to the word.
+_Paint = Callable[[str, str], str]
 
 
-def _table(rows: Sequence[tuple[str, str, str]]) -> Iterator[str]:
-    width = max(len(name) for name, _, _ in rows)
+def wants_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def render(report: Report, table: str | None = None, colour: bool = False) -> str:
+    """`table` stands in place of the lines for each check, where those would be too many."""
+
+    def paint(text: str, word: str) -> str:
+        return f"\x1b[{_COLOURS[word]}m{text}\x1b[0m" if colour and word in _COLOURS else text
+
+    blocks = [_finding(finding, paint) for finding in report.findings]
+    if table is not None:
+        blocks += filter(None, ["\n".join(map(printable, table.split("\n")))])
+    else:
+        for subject, group in itertools.groupby(report.results, lambda result: result.subject):
+            rows = [(result.check, result.status, result.detail) for result in group]
+            blocks.append("\n".join([printable(subject), *_table(rows, paint)]))
+        if report.variations:
+            blocks.append("\n".join(["variations", *_table(_variations(report.variations), paint)]))
+    word, colon, rest = summary(report).partition(":")
+    return "\n\n".join([*blocks, paint(word, word) + colon + rest])
+
+
+def summary(report: Report) -> str:
+    """The last line."""
+    line = verdict(report.findings, report.results, report.ok)
+    if kinds := Counter(waiver.kind for waiver in report.waived):
+        line += "; waived: " + ", ".join(f"{n} {kind}" for kind, n in sorted(kinds.items()))
+    if report.incomplete:
+        line = f"INCOMPLETE: {printable(report.incomplete)}; so far:{line.partition(':')[2]}"
+    return line
+
+
+def _finding(finding: Finding, paint: _Paint) -> str:
+    label, space, rest = str(finding).partition(" ")
+    return paint(label, finding.severity) + space + rest
+
+
+def _table(rows: Sequence[tuple[str, str, str]], paint: _Paint) -> Iterator[str]:
+    width = max(len(printable(name)) for name, _, _ in rows)
+    indent = width + _STATUS_WIDTH + 6
     for name, status, detail in rows:
-        head = f"  {name:{width}}  {status:{_STATUS_WIDTH}}  "
         lines = textwrap.wrap(
             printable(detail),
-            _WIDTH - len(head),
+            max(_WIDTH - indent, _LEAST_DETAIL_WIDTH),
             break_long_words=False,
             break_on_hyphens=False,
         )
-        yield (head + ("\n" + " " * len(head)).join(lines)).rstrip()
+        head = f"  {printable(name):{width}}  {paint(status, status)}"
+        gap = " " * (_STATUS_WIDTH - len(status) + 2)
+        yield (head + gap + ("\n" + " " * indent).join(lines)).rstrip()
 
 
-def _variations(attempts: Sequence[Attempt]) -> Iterator[str]:
+def _variations(attempts: Sequence[Attempt]) -> list[tuple[str, str, str]]:
     """For each kind, what was tried, and then what was not, by the reason."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for attempt in attempts:
@@ -53,7 +92,7 @@ def _variations(attempts: Sequence[Attempt]) -> Iterator[str]:
         more = f"; and {len(descriptions) - _LISTED} more" * (len(descriptions) > _LISTED)
         listed = "; ".join(descriptions[:_LISTED]) + more
         rows.append((kind, f"{status} {len(descriptions)}", listed + f" ({detail})" * bool(detail)))
-    return _table(rows)
+    return rows
 
 
 def verdict(findings: Sequence[Finding], results: Sequence[Result], ok: bool) -> str:

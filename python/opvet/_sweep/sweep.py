@@ -1,15 +1,14 @@
 """Runs a plan, and sets what it finds against the known findings."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from opvet._model.finding import Finding
 from opvet._model.result import Result
-from opvet._report.known_findings import KnownFindings
 from opvet._report.report import Report
+from opvet._report.triage import Triage
 from opvet._sweep.plan import Case, Plan, replay
 from opvet._worker import Died, Worker
 
@@ -28,7 +27,7 @@ class Sweep:
     """It fills as it runs, so that an interrupt loses nothing."""
 
     plan: Plan
-    known: KnownFindings
+    triage: Triage
     findings: list[Finding] = field(default_factory=list)
     results: list[tuple[Case, Result]] = field(default_factory=list)
     broken: list[str] = field(default_factory=list)  # The cases that opvet could not run, and why.
@@ -44,26 +43,22 @@ class Sweep:
                     self.broken.append(f"{case}: {report}")
                 else:
                     self._add(case, report)
-        self.findings += self.known.stale()
 
     def report(self) -> Report:
         return Report(self.findings, [result for _, result in self.results])
 
     def _add(self, case: Case, report: Report) -> None:
-        checks = [result.check for result in report.results]
-        circumstances = {
-            "device": [self.plan.device.partition(":")[0]],
-            "dtype": [case.dtype],
-            "check": checks,
-        }
-        all_checks = not self.plan.checks and checks != [_WHOLE]
-        new, entries = self.known.sift(case.name, circumstances, report.findings, all_checks)
-        self.findings += new
-        for result in report.results:
-            if entries and result.status == "failed" and Report(new, []).ok:
-                detail = f"known: {entries[0].reason}"
-                result = dataclasses.replace(result, status="skipped", detail=detail)
-            self.results.append((case, result))
+        when = {"device": self.plan.device.partition(":")[0], "dtype": case.dtype}
+        circumstances = {key: [value] for key, value in when.items()}
+        ran = [result.check for result in report.results]
+        # A check that could not decide, or that had no sample, shows no fault to be gone.
+        decided = [r.check for r in report.results if r.status in ("passed", "failed")]
+        in_doubt = any(result.status == "inconclusive" for result in report.results)
+        all_checks = not (self.plan.checks or in_doubt) and decided not in ([], [_WHOLE])
+        self.triage.examined(case.name, circumstances | {"check": decided}, all_checks)
+        report = self.triage.sift(report, circumstances | {"check": ran}, record=when)
+        self.findings += report.findings
+        self.results += [(case, result) for result in report.results]
 
     def _crash(self, case: Case, died: Died) -> Report:
         finding = Finding(

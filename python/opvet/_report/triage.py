@@ -1,0 +1,197 @@
+"""Sets findings against the configuration's ignores and the known-findings file.
+
+Every reporting command and the pytest plugin go through this, in three steps:
+
+    triage = Triage("run", known=path, update=False)  # Early: it raises OpvetError for a bad file.
+    report = triage.sift(report)                      # Once, or for each examination.
+    triage.examined(subject)                          # Optional: lets entries turn out stale.
+    report = triage.conclude(report)                  # Once. `opvet._cli.reporting` calls it.
+"""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+from opvet._model.errors import OpvetError
+from opvet._model.finding import Finding, Location
+from opvet._model.result import Result
+from opvet._model.waiver import Waiver
+from opvet._report import configuration, known_file, paths
+from opvet._report.known_file import Circumstances, Entry
+from opvet._report.report import Report
+
+_NO_REASON = "not yet reviewed"
+_NOTHING: Mapping[str, str] = MappingProxyType({})
+
+
+class Triage:
+    """
+    Args:
+        found_by: The command, followed by any settings that decide what it can find, as in
+            "sweep --vary". New entries record it, and only the same can find them stale.
+        known: The known-findings file. By default the configuration's, if it names one.
+        update: Add new findings to that file, and remove stale entries from it.
+        start: Where the search for pyproject.toml starts. By default the working directory.
+    """
+
+    def __init__(
+        self,
+        found_by: str,
+        known: Path | None = None,
+        update: bool = False,
+        start: Path | None = None,
+    ) -> None:
+        self.found_by, self.updating = found_by, update
+        self._here = Path.cwd()  # A program under watch may leave it.
+        self.configuration = configuration.find(paths.absolute(start or self._here))
+        self.file = paths.absolute(known) if known else self.configuration.known
+        if update and not self.file:
+            raise OpvetError("there is no known-findings file to update: name one")
+        if update and self.file and not os.access(self.file.resolve().parent, os.W_OK):
+            raise OpvetError(f"cannot update {self.file}: its folder is missing or read-only")
+        self._entries: defaultdict[str, list[Entry]] = defaultdict(list)  # By subject.
+        if self.file and not (update and not self.file.exists()):
+            for entry in known_file.read(self.file):
+                self._entries[entry.subject].append(entry)
+        self._examined: dict[Entry, None] = {}
+        self._matched: set[Entry] = set()
+        self._waived: list[Waiver] = []
+        self._added: list[Entry] = []
+        self.changes: list[str] = []  # After `conclude`: lines that tell what an update did.
+
+    def sift(
+        self,
+        report: Report,
+        circumstances: Circumstances = _NOTHING,
+        record: Mapping[str, str] | None = _NOTHING,
+    ) -> Report:
+        """The report with only the findings that count. A check that failed by others is skipped.
+
+        Args:
+            circumstances: What the examination covered. An entry's `when` must hold in them.
+            record: The `when` of the entries that an update adds for this report's findings, which
+                are then known too. None adds no entries.
+        """
+        kept, waived = [], []
+        for finding in report.findings:
+            if waiver := self._waiver(finding, circumstances, record):
+                waived.append(waiver)
+            else:
+                kept.append(finding)
+        self._waived += waived
+        results = [_after_waivers(result, kept, waived) for result in report.results]
+        return dataclasses.replace(report, findings=kept, results=results)
+
+    def examined(
+        self, subject: str, circumstances: Circumstances = _NOTHING, all_checks: bool = True
+    ) -> None:
+        """Says that a known fault of `subject` would have been found, were it still there.
+
+        Unless `all_checks` ran, that holds only for an entry that names its check under `when`.
+        """
+        # An entry that was written by hand says nothing of its command, and is left to the sweep.
+        mine = [self.found_by, *[None] * self.found_by.startswith("sweep")]
+        for entry in self._entries.get(subject, ()):
+            in_scope = entry.holds_in(circumstances) and (all_checks or "check" in entry.when)
+            if in_scope and entry.found_by in mine:
+                self._examined[entry] = None
+
+    def examined_where(self, predicate: Callable[[Entry], bool]) -> None:
+        """As `examined`, for a command whose scope is not a list of subjects."""
+        for entries in self._entries.values():
+            self._examined.update(dict.fromkeys(filter(predicate, entries)))
+
+    def conclude(self, report: Report) -> Report:
+        """Adds the waivers, and a warning for each stale entry. An update writes the file now."""
+        stale = [entry for entry in self._examined if entry not in self._matched]
+        warnings = []
+        if self.updating and self.file:
+            known_file.update(self.file, self._added, set(stale))
+            self.changes = [f"removed {e.code} of {e.subject} ({e.reason})" for e in stale]
+            self.changes.append(f"{self._shown()}: {len(self._added)} added, {len(stale)} removed")
+        else:
+            warnings = [w for w in map(self._stale_warning, stale) if not self._ignored(w, None)]
+        findings = [*report.findings, *warnings]
+        return dataclasses.replace(report, findings=findings, waived=list(self._waived))
+
+    def spelt(self, path: str | Path) -> str:
+        """`path` as an entry has it: from the folder of the known-findings file."""
+        folder = self.file.parent if self.file else self._here
+        return paths.relative(paths.absolute(path, self._here), folder)
+
+    def _waiver(
+        self, finding: Finding, circumstances: Circumstances, record: Mapping[str, str] | None
+    ) -> Waiver | None:
+        file = paths.absolute(finding.location.path, self._here) if finding.location else None
+        path = self.spelt(file) if file and self.file else None
+        entries = [
+            entry
+            for entry in self._entries.get(finding.subject, ())
+            if entry.covers(finding, path) and entry.holds_in(circumstances)
+        ]
+        self._matched.update(entries)
+        if entries:
+            return Waiver(finding, "known", entries[0].reason)
+        if ignored := self._ignored(finding, file):
+            return ignored
+        if not self.updating or record is None:
+            return None
+        entry = Entry(
+            code=finding.code,
+            subject=finding.subject,
+            severity="warning" if finding.severity == "warning" else None,
+            argument=finding.argument,
+            # At run time, a path may be that of an installed package, and differ between machines.
+            path=path if self.found_by.startswith("lint") else None,
+            when=dict(record),
+            found_by=self.found_by,
+            reason=_NO_REASON,
+        )
+        if entry not in self._matched:
+            self._added.append(entry)
+            self._matched.add(entry)
+        return Waiver(finding, "known", entry.reason)
+
+    def _ignored(self, finding: Finding, file: Path | None) -> Waiver | None:
+        for ignore in self.configuration.ignores:
+            if ignore.covers(finding, file):
+                return Waiver(finding, "ignored", ignore.reason)
+        return None
+
+    def _shown(self) -> str:
+        assert self.file
+        inside = self.file.is_relative_to(self._here)
+        return paths.relative(self.file, self._here) if inside else str(self.file)
+
+    def _stale_warning(self, entry: Entry) -> Finding:
+        notes = {
+            "path": entry.path,
+            "when": ", ".join(f"{key} is {value}" for key, value in entry.when.items()),
+            "reason": entry.reason,
+            "hint": "if it is fixed, remove the entry, or update the file",
+        }
+        return Finding(
+            code="stale-known-finding",
+            severity="warning",
+            message=f"{entry.code} is listed as known, and was not found",
+            subject=entry.subject,
+            argument=entry.argument,
+            location=Location(self._shown(), 1),
+            notes=tuple((label, text) for label, text in notes.items() if text),
+        )
+
+
+def _after_waivers(result: Result, kept: list[Finding], waived: list[Waiver]) -> Result:
+    if result.status != "failed":
+        return result
+    excuses = [waiver for waiver in waived if waiver.finding.subject == result.subject]
+    at_fault = {finding.subject for finding in kept if finding.severity == "error"}
+    if not at_fault:
+        excuses = excuses or waived
+    if not excuses or result.subject in at_fault:
+        return result
+    detail = f"{excuses[0].kind}: {excuses[0].reason}"
+    return dataclasses.replace(result, status="skipped", detail=detail)
