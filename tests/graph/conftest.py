@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -5,3 +7,9 @@ import torch
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_structured_traces(monkeypatch):
+    """pytest hears loggers that do not propagate, so torch would log a stack for each guard."""
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)

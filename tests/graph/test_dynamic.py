@@ -42,15 +42,14 @@ def test_a_size_that_depends_on_data_may_change():
         fn, (torch.tensor([1.0, -1, 2], requires_grad=True),), dynamic=True
     )
     assert_matches_eager(graph, fn, leaf(20))
+    with pytest.raises(ValueError, match=r"aten::index.*shape\[0\] is 1\. Broadcasting"):
+        graph(torch.tensor([1.0, -1, -2]))
 
 
 @pytest.mark.parametrize(
     ("fn", "traced", "run", "message"),
     [
         (torch.mul, [(3,), (3,)], [(4,), (5,)], "args[0].shape[0] is 4 and args[1].shape[0] is 5"),
-        (torch.mul, [(3,), (3,)], [(4,), (1,)], "args[1].shape[0] is 1. Broadcasting"),
-        (torch.mul, [(3,), (1,)], [(4,), (4,)], "has shape [4], not [1]. A size that was 0 or 1"),
-        (torch.sin, [(3,)], [(0,)], "args[0].shape[0] is 0"),
         (torch.sin, [(3,)], [(3, 3)], "has shape [3, 3], not [3]"),
         (lambda x: x / len(x), [(3,)], [(4,)], "only if x.shape[0] == 3, but x.shape[0] is 4"),
         (lambda x: x if x.shape[0] > 4 else -x, [(3,)], [(5,)], "only if x.shape[0] <= 4"),
@@ -61,6 +60,30 @@ def test_sizes_that_the_trace_does_not_cover(fn, traced, run, message):
     graph = opvet.backward_graph(fn, [leaf(*shape) for shape in traced], dynamic=True)
     with pytest.raises(ValueError, match=re.escape(message)):
         graph(*(leaf(*shape) for shape in run))
+
+
+@pytest.mark.parametrize(
+    ("traced", "run"),
+    [
+        ([(3, 2), (3, 2)], [(4, 2), (1, 2)]),
+        ([(3, 2), (3, 2)], [(1, 1), (1, 1)]),
+        ([(3, 2), (3, 2)], [(0, 5), (0, 5)]),
+        ([(1, 2), (1, 2)], [(4, 3), (4, 3)]),
+    ],
+)
+def test_sizes_0_and_1_get_the_ops_that_they_need(traced, run):
+    def fn(x, w):
+        return (x * w).squeeze().sin()
+
+    graph = opvet.backward_graph(fn, [leaf(*shape) for shape in traced], dynamic=True)
+    assert_matches_eager(graph, fn, *(leaf(*shape) for shape in run))
+
+
+def test_size_1_keeps_what_was_frozen_and_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        graph = opvet.backward_graph(torch.mm, (leaf(2, 3), leaf(3, 4)), None, [1], dynamic=True)
+    (output,), (of_x, of_w) = graph(torch.ones(1, 3), leaf(3, 4))
+    assert (output.dtype, of_x.shape, of_w) == (torch.bfloat16, (1, 3), None)
 
 
 def test_a_given_seed_must_fit_the_new_size():

@@ -60,6 +60,7 @@ def test_one_op_in_each_direction(dynamic, address, allocate):
     "square",
     [
         lambda x: torch.tensor([value * value for value in x.tolist()]),
+        lambda x: torch.tensor([value.item() ** 2 for value in x]),
         lambda x: in_another_thread(torch.square, x.detach()),
     ],
 )
@@ -351,7 +352,7 @@ def test_a_kernel_that_returns_other_things_in_a_run_is_refused():
             return grad
 
     graph = opvet.backward_graph(Fickle, (torch.ones(2, requires_grad=True),))
-    with pytest.raises(ValueError, match="took the value 2 .* now it is 1"):
+    with pytest.raises(ValueError, match=r"took the value 2 .* now it is 1"):
         graph(torch.tensor([1.0, -1.0]))
     with pytest.raises(ValueError, match="returned or saved other tensors"):
         graph(-torch.ones(2))

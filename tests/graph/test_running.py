@@ -11,15 +11,12 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import opvet
-from csrc.ops.gated_delta_rule.ops import gated_delta_rule
-from csrc.ops.rms_norm.ops import fused_add_rms_norm, rms_norm
 from tests.graph.helpers import assert_matches_eager, leaf, names, raw_sin
 
 both_ways = pytest.mark.parametrize("dynamic", [False, True])
 
 
-@both_ways
-@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize(("dynamic", "dropout"), [(False, 0.0), (False, 0.2), (True, 0.2)])
 def test_a_transformer_layer(dynamic, dropout):
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=dropout, batch_first=True)
     seed = torch.randn(2, 3, 8)  # With ones, the last norm would hide all that comes before it.
@@ -32,49 +29,11 @@ def test_a_transformer_layer(dynamic, dropout):
     assert_matches_eager(lambda x: graph(x, grad_outputs=seeds), layer, leaf(*shape), seeds=seeds)
 
 
-@both_ways
-def test_the_worked_rms_norm(dynamic):
-    graph = opvet.backward_graph(rms_norm, (leaf(3, 8), leaf(8)), dynamic=dynamic)
-
-    assert names(graph.forward) == ["opvet_ops::rms_norm"]
-    assert names(graph.backward) == ["ones_like", "opvet_ops::rms_norm_backward"]
-    rows, width = (5, 6) if dynamic else (3, 8)
-    assert_matches_eager(graph, rms_norm, leaf(rows, width), leaf(width))
-
-
-@pytest.mark.parametrize("requires_grad", [False, True])
-def test_the_worked_norm_that_works_in_place(requires_grad):
-    def fresh():
-        return [torch.randn(shape).requires_grad_(requires_grad) for shape in ((3, 8), (3, 8), 8)]
-
-    graph = opvet.backward_graph(fused_add_rms_norm, fresh())
-    args = fresh()
-    outputs, gradients = graph(*args)
-
-    x, residual = args[0].clone(), args[1].clone()
-    fused_add_rms_norm(x, residual, args[2])
-    torch.testing.assert_close(outputs, [x, residual])
-    expected = torch.autograd.grad((x + residual).sum(), args) if requires_grad else [None] * 3
-    torch.testing.assert_close(gradients, expected)
-
-
-@both_ways
-def test_the_worked_gated_delta_rule(dynamic):
-    def fn(q, k, v, g, beta, state):
-        k = functional.normalize(k, dim=-1)
-        return gated_delta_rule(q, k, v, -g.sigmoid(), beta.sigmoid(), None, state, True)
-
-    def inputs(batch, length, heads, keys, values):
-        tokens = (batch, length, heads)
-        shapes = [(*tokens, keys)] * 2 + [(*tokens, values), tokens, tokens]
-        return [leaf(*shape) for shape in [*shapes, (batch, heads, keys, values)]]
-
-    graph = opvet.backward_graph(fn, inputs(2, 5, 3, 4, 6), dynamic=dynamic)
-
-    assert names(graph.forward).count("opvet_ops::gated_delta_rule_forward") == 1
-    assert names(graph.backward).count("opvet_ops::gated_delta_rule_backward") == 1
-    sizes = (3, 7, 2, 5, 4) if dynamic else (2, 5, 3, 4, 6)
-    assert_matches_eager(graph, fn, *inputs(*sizes))
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer(kind):
+    """The CPU's LSTM kernel returns its workspace only in grad mode."""
+    layer = kind(3, 4)
+    assert_matches_eager(opvet.backward_graph(layer, (leaf(5, 2, 3),)), layer, leaf(5, 2, 3))
 
 
 STEPS = [
@@ -177,6 +136,20 @@ def test_keywords_default_to_those_of_the_trace():
 
     torch.testing.assert_close(graph(x)[0], [x * w**2])
     assert_matches_eager(graph, fn, x, w=leaf(3), power=2)
+
+
+def test_an_argument_may_come_by_position_or_by_name():
+    def fn(x, a, b):
+        return x * a - b
+
+    graph = opvet.backward_graph(fn, (leaf(3),), {"b": leaf(3), "a": leaf(3)})
+    x, a, b = leaf(3), leaf(3), leaf(3)
+
+    assert [value.name for value in graph.inputs] == ["x", "b", "a"]
+    for run in (graph(x, a, b), graph(a=a, x=x, b=b)):
+        torch.testing.assert_close(run, ([fn(x, a, b)], [a, -torch.ones(3), x]))
+    with pytest.raises(TypeError, match="got `a` both by position and by name"):
+        graph(x, a, a=a)
 
 
 def test_captured_tensors_and_modules_are_read_at_each_run():

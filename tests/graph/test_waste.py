@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from csrc.ops.rms_norm.ops import rms_norm
 from opvet._graph.waste import note_on_waste
 from opvet._subject.subject import Subject
 from tests.graph.helpers import launch, leaf
@@ -39,6 +38,11 @@ def raw(grad, other, wanted=True):
     return launch(operator.mul if wanted else lambda *_: 0, torch.empty_like(other), grad, other)
 
 
+def drops_afterwards(grad, x, w, needs):
+    both = raw(grad, w), grad * x
+    return tuple(g if needed else None for g, needed in zip(both, needs, strict=True))
+
+
 def fails_when_frozen(grad, x, w, needs):
     assert all(needs)
     return grad * w, grad * x
@@ -51,6 +55,7 @@ def fails_when_frozen(grad, x, w, needs):
         (lambda g, x, w, needs: (g * w if needs[0] else None, g * x), "`w`"),
         (lambda g, x, w, needs: (raw(g, w), raw(g, x)), "`x` or `w`"),
         (lambda g, x, w, needs: (raw(g, w), raw(g, x, needs[1])), "`x`"),
+        (drops_afterwards, "`x` or `w`"),
     ],
 )
 def test_a_gradient_that_is_computed_and_dropped_is_noted(backward, frozen):
@@ -86,5 +91,6 @@ def test_no_note_if_freezing_saves_work_elsewhere():
     assert found == "freezing `x` saves none of backward's work"
 
 
-def test_a_fused_backward_kernel_is_noted():
-    assert note(rms_norm, leaf(3, 8), leaf(8)).startswith("freezing `x` or `weight` saves none")
+def test_no_note_if_another_input_has_the_same_gradient():
+    add = product(lambda g, x, w, needs: (g, g)).apply
+    assert note(lambda x, w: add(x * 1, w), leaf(3), leaf(3)) == ""

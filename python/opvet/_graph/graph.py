@@ -1,15 +1,15 @@
 """`opvet.backward_graph`, and what it returns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from torch import Tensor
 
-from opvet._graph import drawing, running, seeds, tracing
+from opvet._graph import autocast, drawing, running, seeds, tracing
 from opvet._graph.errors import NotCovered
 from opvet._graph.listing import listing
-from opvet._graph.program import Program
 from opvet._graph.signature import Signature
+from opvet._graph.sizes import SMALLEST_SIZE
 from opvet._graph.structure import Op, Structure, Value, flattened
 from opvet._model.names import unknown_name
 from opvet._subject.subject import Subject
@@ -32,15 +32,15 @@ class BackwardGraph:
 
     def __init__(
         self,
-        name: str,
-        program: Program,
+        subject: Subject,
         signature: Signature,
+        wanted: Set[str],
         given: Sequence[Tensor | None] | None,
         dynamic: bool,
     ) -> None:
-        self._name, self._program, self._signature = name, program, signature
-        self._given = given or [None] * len(program.outputs)
-        self._dynamic = dynamic
+        self._name, self._signature, self._wanted = subject.name, signature, wanted
+        self._given, self._dynamic, self._autocast = given, dynamic, autocast.present()
+        self._program = program = tracing.trace(subject, wanted, given, dynamic=dynamic)
         self._structure = structure = Structure(program)
         self.forward: list[Op] = list(flattened(structure.forward))
         self.backward: list[Op] = list(flattened(structure.backward))
@@ -56,21 +56,37 @@ class BackwardGraph:
     ) -> tuple[list[Tensor], list[Tensor | None]]:
         """Runs the ops on copies of the arguments, and returns tensors for outputs and gradients.
 
-        Keywords and `grad_outputs` that are left out are those of the trace.
+        Keywords and `grad_outputs` that are left out are those of the trace. A dynamic graph
+        traces `fn` anew for a call that changes a size from or to 0 or 1.
 
         Raises:
             ValueError: The trace does not cover these arguments. The message says why.
         """
-        program, given = self._program, self._given
-        inputs = self._signature.inputs(args, kwargs, written=program.writes_inputs)
-        if grad_outputs is not None:
-            given = seeds.listed(grad_outputs)
-            seeds.check_count(given, len(self._given))
-            for i, (now, traced) in enumerate(zip(given, self._given, strict=True)):
-                if program.seeds[i] is not None and (now is None) != (traced is None):
-                    was = "not given" if traced is None else "given"
-                    raise NotCovered(f"grad_outputs[{i}] was {was} in the trace")
+        program = self._program
+        subject = self._signature.admit(args, kwargs, written=program.writes_inputs)
+        inputs = list(tracing.inputs_of(subject).values())
+        given = self._given if grad_outputs is None else self._other_seeds(grad_outputs)
+        if self._dynamic and self._small_sizes_differ(inputs):
+            with autocast.set_to(self._autocast):
+                program = tracing.trace(subject, self._wanted, given, dynamic=False)
         return running.run(program, inputs, given, dynamic=self._dynamic)
+
+    def _other_seeds(self, grad_outputs: Any) -> list[Tensor | None]:
+        given = seeds.listed(grad_outputs)
+        seeds.check_count(given, len(self.seeds))
+        for i, (now, traced) in enumerate(zip(given, self.seeds, strict=True)):
+            if traced is not None and (now is None) == (traced.producer is None):
+                was = "given" if now is None else "not given"
+                raise NotCovered(f"grad_outputs[{i}] was {was} in the trace")
+        return given
+
+    def _small_sizes_differ(self, inputs: Sequence[Tensor]) -> bool:
+        """No symbol can be 0 or 1, for which broadcasting and `squeeze` lead to other ops."""
+        pairs = list(zip(inputs, self.inputs, strict=True))
+        if any((now.dim(), now.dtype) != (len(was.shape), was.dtype) for now, was in pairs):
+            return False  # The run says what is wrong.
+        sizes = (both for now, was in pairs for both in zip(now.shape, was.shape, strict=True))
+        return any(one != other and min(one, other) < SMALLEST_SIZE for one, other in sizes)
 
     def __str__(self) -> str:
         return listing(self._name, self._structure)
@@ -90,7 +106,6 @@ def backward_graph(
     fn: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
-    *,
     no_grad: Iterable[int | str] = (),
     grad_outputs: Sequence[Tensor | None] | None = None,
     dynamic: bool = False,
@@ -122,8 +137,9 @@ def backward_graph(
             raise TypeError(f"{_BAD}: {name} must be {expected}, not {type(value).__name__}")
     given = None if grad_outputs is None else seeds.listed(grad_outputs)
     subject = Subject(fn, args, keywords, 0)
-    program = tracing.trace(subject, _frozen(subject, no_grad), given, dynamic=dynamic)
-    return BackwardGraph(subject.name, program, Signature(fn, subject, keywords), given, dynamic)
+    wanted = {name for name, tensor in tracing.inputs_of(subject).items() if tensor.requires_grad}
+    wanted -= _frozen(subject, no_grad)
+    return BackwardGraph(subject, Signature(fn, subject, keywords), wanted, given, dynamic)
 
 
 def _frozen(subject: Subject, no_grad: Any) -> set[str]:

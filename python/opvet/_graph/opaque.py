@@ -3,9 +3,8 @@
 Autograd does not run when a graph does, so the methods get a stand-in for their ctx.
 """
 
-import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from opvet._graph import autocast
 from opvet._graph.errors import NotCovered
 from opvet._hooks import tree
 from opvet._subject.copies import as_like
@@ -68,12 +68,6 @@ def pattern(arguments: Sequence[Any], parts: Sequence[Any]) -> list[int | None]:
     return places[len(arguments) :]
 
 
-def _autocast_now() -> dict[str, torch.dtype]:
-    accelerator = torch.accelerator.current_accelerator()
-    devices = ["cpu", *([accelerator.type] if accelerator else [])]
-    return {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
-
-
 @dataclass(eq=False)
 class Opaque:
     """The target of a node, whose arguments are the leaves of those of `invoke`."""
@@ -82,7 +76,7 @@ class Opaque:
     cls: Any
     rebuild: tree.Rebuild
     requires_grad: list[bool]  # Of each leaf. Kernels ask, to decide what to save.
-    autocast: dict[str, torch.dtype] = field(default_factory=_autocast_now)
+    casting: dict[str, torch.dtype] = field(default_factory=autocast.present)
     pattern: list[int | None] = field(default_factory=list)
 
     def invoke(self, *arguments: Any) -> Returned:
@@ -96,18 +90,11 @@ class Opaque:
             else leaf
             for leaf, flag in zip(leaves, self.requires_grad, strict=True)
         ]
-        with self._ambience():
+        with autocast.set_to(self.casting):
             parts = self.invoke(*self.rebuild(iter(arguments))).parts()
         if pattern(arguments, parts) != self.pattern:
             raise NotCovered(f"{self.name} returned or saved other tensors than in the trace")
-        return parts
-
-    @contextlib.contextmanager
-    def _ambience(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for device, dtype in self.autocast.items():
-                stack.enter_context(torch.autocast(device, dtype))
-            yield
+        return [p.detach() if isinstance(p, Tensor) and p.requires_grad else p for p in parts]
 
 
 class Forward(Opaque):

@@ -67,6 +67,7 @@ class Note:
     phase: Phase
     op: str | None = None
     opaque: bool = False
+    grad_mode: bool = False  # Kernels ask: without it, oneDNN's LSTM keeps nothing for backward.
     results: list[fx.Node] = field(default_factory=list)  # The tensors that the op makes or writes.
     layout: Layout | None = None  # If the node is a tensor.
     label: str = ""  # What to call that tensor, if it is a placeholder or is verified.

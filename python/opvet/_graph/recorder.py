@@ -125,9 +125,13 @@ class Recorder(_torch_private.TorchDispatchMode):  # type: ignore[name-defined,m
             if traits.name == "aten::lift_fresh" and tape.find(tensors[0]) is None:
                 tape.constant(tensors[0], tensors[0].clone(), captured=False)
             node = tape.emit(op, *args, **kwargs)
+            note(node).grad_mode = torch.is_grad_enabled()
             self.mark_written(written)
         with self.running(leaves, random=traits.random):
             result, borrowed = self._result(op, lambda: op(*args, **kwargs), tensors)
+        if tape.scopes and tape.real and isinstance(result, float | complex):
+            # A Function that computes in Python's numbers can only run again as a whole.
+            tape.culprits.add(tape.scopes[-1].culprit)
         with self._unfaked():
             note(node).op = None if traits.name in _NOISE else traits.name
             tape.bind_results(node, node, result, verified=traits.verified or borrowed)

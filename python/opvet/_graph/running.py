@@ -1,13 +1,12 @@
 """Runs a program on other tensors, and stops wherever the trace's assumptions fail."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from opvet._graph import seeds
+from opvet._graph import autocast, seeds
 from opvet._graph.errors import NotCovered
 from opvet._graph.program import Branches, Layout, Program, note, sharing
 from opvet._graph.sizes import Bindings
@@ -15,15 +14,20 @@ from opvet._subject.copies import as_like, copy_all, is_plain
 
 
 def run(
-    program: Program, inputs: Sequence[Tensor], given: Sequence[Tensor | None], *, dynamic: bool
+    program: Program,
+    inputs: Sequence[Tensor],
+    given: Sequence[Tensor | None] | None,
+    *,
+    dynamic: bool,
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """Works on copies: an operator may write its arguments, whether or not it says so."""
     fed = dict(zip(program.inputs, inputs, strict=True))
-    for node, seed in zip(program.seeds, given, strict=True):
+    for node, seed in zip(program.seeds, given or (), strict=False):
         if node is not None and seed is not None:
             fed[node] = seed
     originals = [*fed.values(), *program.constants]
-    with _as_below_autograd({tensor.device.type for tensor in originals}):
+    # The casts of autocast are among the ops, as is all that autograd did.
+    with torch.inference_mode(False), torch.no_grad(), autocast.set_to({}):
         frozen = {str(i): as_like(t, t, False) for i, t in enumerate(originals)}
         copies = [copy.tensor for copy in copy_all(frozen).values()]
         state = _Run(program, copies, len(fed), dynamic)
@@ -32,17 +36,6 @@ def run(
             [output.detach() for output in outputs],
             [None if gradient is None else gradient.detach() for gradient in gradients],
         )
-
-
-@contextlib.contextmanager
-def _as_below_autograd(devices: set[str]) -> Iterator[None]:
-    """The casts of autocast are among the ops, as is all that autograd did."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        for device in filter(torch.amp.is_autocast_available, devices | {"cpu"}):
-            stack.enter_context(torch.autocast(device, enabled=False))
-        yield
 
 
 class _Run:
@@ -64,11 +57,8 @@ class _Run:
             self.sizes.learn(layout.shape, tensor.shape)
             traced = [self.sizes.evaluate(size) for size in layout.shape]
         if list(tensor.shape) != traced:
-            hint = ""
-            if tensor.dim() == len(traced) and not self._dynamic:
-                hint = " Trace with dynamic=True to run at other sizes."
-            elif tensor.dim() == len(traced):
-                hint = " A size that was 0 or 1 in the trace stays so, as do a module's sizes."
+            static = tensor.dim() == len(traced) and not self._dynamic
+            hint = " Trace with dynamic=True to run at other sizes." * static
             raise NotCovered(f"{what} has shape {list(tensor.shape)}, not {traced}.{hint}")
         if (tensor.dtype, tensor.device) != (layout.dtype, layout.device):
             raise NotCovered(
@@ -113,7 +103,8 @@ class _Interpreter(fx.Interpreter):
             return self._arguments(node)[0][0]
         about = note(node)
         if node.op == "call_function":
-            value = self._call(node.target, *self._arguments(node))
+            with torch.set_grad_enabled(about.grad_mode):
+                value = self._call(node.target, *self._arguments(node))
         elif node.op == "get_attr":
             value = state.constants[int(str(node.target))]
         else:

@@ -22,7 +22,9 @@ class _TensorSlot:
 class Signature:
     def __init__(self, fn: Any, subject: Subject, kwargs: Mapping[str, Any]) -> None:
         self._fn, self._kwargs = fn, dict(kwargs)
-        self._count = len(subject.example.positional)
+        self._positional = [name for name, _ in subject.example.positional]
+        later = subject.identity.parameters[len(self._positional) :]
+        self._names = [*self._positional, *(p.name for p in later if not p.keyword_only)]
         self._leaves = {
             name: _TensorSlot(value) if isinstance(value, Tensor) else value
             for name, value in subject.example.values.items()
@@ -30,16 +32,10 @@ class Signature:
         self._sharing = sharing(list(inputs_of(subject).values()))
         self._training = [(m, m.training) for root in subject.modules for m in root.modules()]
 
-    def inputs(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, written: bool
-    ) -> list[Tensor]:
-        """The tensors of a call, in the trace's order. A module's are read as they are now."""
-        if len(args) != self._count:
-            raise TypeError(
-                f"the graph takes as many positional arguments as were traced: {self._count}, "
-                f"not {len(args)}"
-            )
-        values = Subject(self._fn, args, {**self._kwargs, **kwargs}, 0).example.values
+    def admit(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, written: bool) -> Subject:
+        """A call, in the trace's form. A module's tensors are read as they are now."""
+        subject = Subject(self._fn, *self._as_traced(args, kwargs), 0)
+        values = subject.example.values
         for name in [*self._leaves, *values]:
             if (name in values) != (name in self._leaves):
                 fate = "was not in the trace" if name in values else "is missing"
@@ -53,12 +49,27 @@ class Signature:
             if module.training != training:
                 was = "training" if training else "eval"
                 raise NotCovered(f"a {type(module).__name__} was in {was} mode in the trace")
-        tensors = [value for value in values.values() if isinstance(value, Tensor)]
-        if written and sharing(tensors) != self._sharing:
+        if written and sharing(list(inputs_of(subject).values())) != self._sharing:
             raise NotCovered(
                 "the function writes to its inputs, and other ones share memory than in the trace"
             )
-        return tensors
+        return subject
+
+    def _as_traced(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """An argument may come by position or by name, whichever way it came in the trace."""
+        by_name = dict(zip(self._names, args, strict=False))
+        if twice := by_name.keys() & kwargs.keys():
+            raise TypeError(f"the graph got `{min(twice)}` both by position and by name")
+        by_name = {**self._kwargs, **by_name, **kwargs}
+        if len(args) > len(self._names) or not by_name.keys() >= set(self._positional):
+            raise TypeError(
+                "the graph takes as many positional arguments as were traced: "
+                f"{len(self._positional)}, not {len(args)}"
+            )
+        positional = [by_name.pop(name) for name in self._positional]
+        return positional, by_name
 
 
 def _compare(name: str, value: Any, traced: Any) -> None:

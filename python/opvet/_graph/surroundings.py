@@ -13,8 +13,7 @@ from torch import Tensor
 
 from opvet import _torch_private
 from opvet._graph.program import storage_of
-from opvet._graph.tripwire import bytes_of
-from opvet._subject.copies import is_plain
+from opvet._subject.copies import bytes_of, is_plain
 
 
 @dataclass(frozen=True)

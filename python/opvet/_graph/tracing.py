@@ -40,12 +40,10 @@ def inputs_of(subject: Subject) -> dict[str, Tensor]:
 
 
 def trace(
-    subject: Subject, frozen: Set[str], given: Sequence[Tensor | None] | None, *, dynamic: bool
+    subject: Subject, wanted: Set[str], given: Sequence[Tensor | None] | None, *, dynamic: bool
 ) -> Program:
-    inputs = {
-        name: as_like(tensor, tensor, tensor.requires_grad and name not in frozen)
-        for name, tensor in inputs_of(subject).items()
-    }
+    """`wanted` names the inputs that get a gradient."""
+    inputs = {name: as_like(t, t, name in wanted) for name, t in inputs_of(subject).items()}
     with _lock, subject.session(), torch.autograd.set_multithreading_enabled(False):
         tracer = _Tracer(subject, inputs, given)
         program = tracer.real()

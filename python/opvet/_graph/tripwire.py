@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opvet import _torch_private
+from opvet._subject.copies import bytes_of
 
 _ACCESSORS = ("data_ptr", "const_data_ptr", "numpy", "tolist", "__dlpack__")
 
@@ -30,23 +31,20 @@ def reporting_access(on_access: OnAccess) -> Iterator[None]:
 
         return method
 
+    methods = [(Tensor, name) for name in _ACCESSORS if hasattr(Tensor, name)]
     with contextlib.ExitStack() as undo:
-        for name in filter(functools.partial(hasattr, Tensor), _ACCESSORS):
-            if name in vars(Tensor):
-                undo.callback(setattr, Tensor, name, vars(Tensor)[name])
+        for cls, name in [(_torch_private.FakeTensor, "tolist"), *methods]:
+            if name in vars(cls):
+                undo.callback(setattr, cls, name, vars(cls)[name])
             else:
-                undo.callback(delattr, Tensor, name)
-            setattr(Tensor, name, replacement(name, getattr(Tensor, name)))
+                undo.callback(delattr, cls, name)
+            setattr(cls, name, replacement(name, getattr(cls, name)))
         yield
 
 
 def stumbled(error: Exception) -> bool:
     """Whether a kernel raised only because of the mark: at::parallel_for may not clear it."""
     return "Materializing a storage in the loop function" in str(error)
-
-
-def bytes_of(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class Wire:

@@ -57,13 +57,14 @@ def _computed_in_vain(subject: Subject, sample: Sample) -> list[str]:
         name: torch.randn(result.shape, generator=generator).to(result.device, result.dtype)
         for name, result in run.differentiable.items()
     }
-    whole = _backward(run, cotangents, list(edges))
+    whole = _backward(run, cotangents, list(edges), None)
     found = []
     for name in candidates:
         tensor, gradient = sample.values[name], whole.gradients[name]
         run = subject.run(sample.replace({name: as_like(tensor, tensor, False)}))
         if gradient is not None and run.differentiable.keys() == cotangents.keys():
-            part = _backward(run, cotangents, [other for other in edges if other != name])
+            others = [other for other in edges if other != name]
+            part = _backward(run, cotangents, others, gradient.shape)
             if part.ops == whole.ops and any(_same(t, gradient) for t in part.unwanted()):
                 found.append(name)
     return found
@@ -86,9 +87,11 @@ def _custom_nodes(run: Run) -> list[Any]:
 class _Work:
     """What one backward did."""
 
+    sought: torch.Size | None  # The shape of the gradient that is not wanted.
     ops: list[Any] = field(default_factory=list)  # With their arguments, short of tensors' values.
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
-    dropped: list[Tensor] = field(default_factory=list)  # Returned for an input that has no edge.
+    # What might be that gradient: made by an op, or returned for an input that has no edge.
+    suspects: list[Tensor] = field(default_factory=list)
     # The memory that came in, went on, or fed a later op. Kept alive, so that ids stay distinct.
     needed: dict[int, Any] = field(default_factory=dict)
 
@@ -98,7 +101,7 @@ class _Work:
 
     def unwanted(self) -> list[Tensor]:
         """A gradient that is the cotangent itself, or a step towards another, costs nothing."""
-        return [t for t in self.dropped if id(t.untyped_storage()) not in self.needed]
+        return [t for t in self.suspects if id(t.untyped_storage()) not in self.needed]
 
 
 class _Logger(_torch_private.TorchDispatchMode):  # type: ignore[name-defined,misc]
@@ -117,13 +120,17 @@ class _Logger(_torch_private.TorchDispatchMode):  # type: ignore[name-defined,mi
         leaves = leaves_of([args, list((kwargs or {}).values())])
         if op is not torch.ops.aten.detach.default:
             self._work.ops.append((op, [a.shape if isinstance(a, Tensor) else a for a in leaves]))
-        made = {id(t.untyped_storage()) for t in tensors_among(leaves_of(result))}
+        results = tensors_among(leaves_of(result))
+        self._work.suspects += [t for t in results if t.shape == self._work.sought]
+        made = {id(t.untyped_storage()) for t in results}
         self._work.need([t for t in tensors_among(leaves) if made - {id(t.untyped_storage())}])
         return result
 
 
-def _backward(run: Run, cotangents: dict[str, Tensor], wrt: list[str]) -> _Work:
-    work = _Work()
+def _backward(
+    run: Run, cotangents: dict[str, Tensor], wrt: list[str], sought: torch.Size | None
+) -> _Work:
+    work = _Work(sought)
 
     def watch(node: Any) -> Any:
         wanted = [following is not None for following, _ in node.next_functions]
@@ -131,7 +138,7 @@ def _backward(run: Run, cotangents: dict[str, Tensor], wrt: list[str]) -> _Work:
         def hook(gradients: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
             pairs = list(zip(gradients, wanted, strict=True))
             work.need([*incoming, *(gradient for gradient, used in pairs if used)])
-            work.dropped += [g for g, used in pairs if g is not None and not used]
+            work.suspects += [g for g, used in pairs if g is not None and not used]
 
         return node.register_hook(hook)
 
@@ -141,6 +148,7 @@ def _backward(run: Run, cotangents: dict[str, Tensor], wrt: list[str]) -> _Work:
             stack.callback(watch(node).remove)
         with _Logger(work):
             work.gradients = run.backward(copies, wrt)
+    work.need(list(work.gradients.values()))
     return work
 
 
