@@ -2,19 +2,23 @@
 
 import contextlib
 import multiprocessing
+import os
 import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.context import ForkServerContext, SpawnContext
 from typing import Any
 
 from opvet._model.errors import OpvetError
 
 # Runs in the child, and must pickle. Returns a greeting for the parent and the function that
-# answers a request, or raises OpvetError.
+# answers a request, or raises OpvetError. An answer that is an OpvetError is raised in the parent.
 Opener = Callable[[], tuple[Any, Callable[[Any], Any]]]
+
+_SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
 class Died(Exception):
@@ -26,16 +30,25 @@ class Hung(Died):
 
 
 class Worker:
-    def __init__(self, opener: Opener, timeout: float) -> None:
+    """With `preload`, children are forked from a server that has imported that module.
+
+    A new child then takes milliseconds. The module must leave CUDA alone, which does not survive a
+    fork, and a program has one such server for all of its workers.
+    """
+
+    def __init__(self, opener: Opener, timeout: float, preload: str | None = None) -> None:
         self._opener, self._timeout = opener, timeout
+        self._context: SpawnContext | ForkServerContext = multiprocessing.get_context("spawn")
+        if preload:
+            self._context = multiprocessing.get_context("forkserver")
+            self._context.set_forkserver_preload([preload])
         self.greeting = self._start()
 
     def _start(self) -> Any:
-        # Spawned, not forked: CUDA does not survive a fork.
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._opener), daemon=True)
-        self._process.start()
+        self._pipe, theirs = self._context.Pipe()
+        process = self._context.Process(target=_serve, args=(theirs, self._opener), daemon=True)
+        process.start()
+        self._process = process  # Only now, since `kill` may come from another thread.
         theirs.close()
         try:
             return self._receive(timeout=None)  # The first use may build the extension.
@@ -44,9 +57,10 @@ class Worker:
 
     def run(self, request: object) -> Any:
         """The answer, or a str that says why opvet could not give one. Raises Died."""
-        if not self._process.is_alive():
+        if self._pipe.closed:
             self._start()
-        self._pipe.send(request)
+        with contextlib.suppress(ConnectionError):  # Receiving tells how it ended.
+            self._pipe.send(request)
         answer = self._receive(self._timeout)
         if isinstance(answer, str):
             self.close()  # A failed CUDA assertion, for one, spoils the process for good.
@@ -58,11 +72,10 @@ class Worker:
             raise Hung(f"gave no answer in {timeout:g} seconds")
         try:
             answer = self._pipe.recv()
-        except (EOFError, ConnectionError):
-            self._process.join()
-            status = self._process.exitcode or 0
-            how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
-            raise Died(f"ended {how}") from None
+        except (EOFError, OSError):
+            self._process.join(self._timeout)
+            self.close()
+            raise Died(_ending(self._process.exitcode or 0)) from None
         if isinstance(answer, OpvetError):
             self.close()
             raise answer
@@ -79,18 +92,27 @@ class Worker:
         self._pipe.close()
 
 
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"ended by {_SIGNALS.get(-status, f'signal {-status}')}"
+    return f"ended with status {status}"
+
+
 def _serve(pipe: Connection, opener: Opener) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides.
     warnings.simplefilter("ignore")
-    sys.stdout = sys.stderr  # The report has stdout to itself.
+    # The report has stdout to itself, also where a kernel calls printf.
+    sys.stdout = sys.stderr
+    os.dup2(2, 1)
     try:
         greeting, answer = opener()
         pipe.send(greeting)
     except OpvetError as error:
         pipe.send(OpvetError(str(error)))
         return
-    with contextlib.suppress(EOFError):
-        while request := pipe.recv():
+    with contextlib.suppress(EOFError, ConnectionError):  # The parent has gone.
+        while True:
+            request = pipe.recv()
             try:
                 pipe.send(answer(request))
             except Exception as error:

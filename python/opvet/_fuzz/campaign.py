@@ -17,7 +17,7 @@ from opvet._fuzz.program import Program
 from opvet._fuzz.rig import Failure, Rig
 from opvet._fuzz.script import PASSES, STAGES
 from opvet._fuzz.shrink import Shrinker
-from opvet._fuzz.symptoms import Symptom
+from opvet._fuzz.symptoms import Refusal, Symptom
 from opvet._model.result import Result, Status
 from opvet._report.known_findings import KnownFindings
 from opvet._report.report import Report
@@ -35,6 +35,7 @@ class Campaign:
         self.stages = [stage for stage in STAGES if stage in plan.stages]
         self.causes: list[Cause] = []
         self.tally: Counter[tuple[str, str]] = Counter()  # By stage and fate.
+        self.refusals: Counter[str] = Counter()
         self.done = 0
         passes = frozenset(PASSES) & frozenset(plan.stages)
         self._generator = Generator(plan.seed, plan.families, passes, bool(plan.operator))
@@ -77,6 +78,8 @@ class Campaign:
         rig = Rig(self.plan, folder, self._interrupted)
         self._rigs.append(rig)
         with contextlib.closing(rig.worker), contextlib.suppress(Stop):
+            if self.plan.operator:
+                rig.probe(self.plan.operator)
             while not self._out_of_time() and (index := next(self._indices, None)) is not None:
                 self._examine(rig, index)
                 with self._lock:
@@ -96,6 +99,10 @@ class Campaign:
                         fate = self._file(rig, failure)
                     # What is wrong with the exported program is wrong however it is run.
                     blocked = stage == "module" and verdict.comparisons != ("keys",)
+                elif isinstance(verdict, Refusal):
+                    fate = "unsupported"
+                    with self._lock:
+                        self.refusals[verdict.words] += 1
                 else:
                     fate = verdict
             with self._lock:
@@ -116,7 +123,7 @@ class Campaign:
         cause = Cause(failure, self.plan, doubt="the run ended before the reproducer was tried")
         # Programs are random, so a run that misses a known fault does not show that it is fixed.
         new, _ = self._known.sift(
-            failure.symptom.subject, cause.circumstances(), [cause.finding()], all_checks=False
+            cause.subject, cause.circumstances(), [cause.finding()], all_checks=False
         )
         if not new:
             return "known"
@@ -129,7 +136,7 @@ class Campaign:
             shrinker.run(self._generator)
         finally:
             cause.failure = shrinker.best
-            self._add(cause, rig.environment.torch_version)
+            self._add(cause, rig.torch_version)
         # An earlier program may have left torch in a bad state, or the machine been busy.
         rig.restart()
         recurs = rig.run(cause.failure.script) == cause.failure.symptom

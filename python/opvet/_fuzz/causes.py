@@ -28,10 +28,15 @@ class Cause:
         return "operator" in self.failure.script.features
 
     @property
+    def subject(self) -> str:
+        """It names the operator, so that no known fault of PyTorch's can hide one of the user's."""
+        return f"{self.plan.operator} in " * self.needs_operator + self.failure.symptom.subject
+
+    @property
     def needs(self) -> frozenset[str]:
         """The features that a program with the same symptom must have to be put down to this."""
         if self.needs_operator:
-            return frozenset({"operator"})
+            return frozenset()
         return frozenset() if self.failure.symptom.names_its_cause else self.failure.script.features
 
     def explains(self, failure: Failure) -> bool:
@@ -41,7 +46,7 @@ class Cause:
 
     @property
     def path(self) -> Path:
-        name = re.sub(r"[\W_]+", "_", self.failure.symptom.subject.lower(), flags=re.ASCII)
+        name = re.sub(r"[\W_]+", "_", self.subject.lower(), flags=re.ASCII)
         suffix = f"_{zlib.crc32(' '.join(sorted(self.needs)).encode()):08x}" * bool(self.needs)
         return self.plan.out / f"{name.strip('_')}{suffix}.py"
 
@@ -51,20 +56,18 @@ class Cause:
     def write(self, torch_version: str) -> None:
         symptom, script = self.failure.symptom, self.failure.script
         header = [
-            f"# {symptom.subject}, on torch {torch_version}.",
+            f"# {self.subject}, on torch {torch_version}.",
             "# This script exits with a non-zero status while the fault is there.",
         ]
-        if symptom.hung:
-            timer = f"faulthandler.dump_traceback_later({self.plan.timeout:g}, exit=True)"
-            header += ["import faulthandler", timer]
+        timeout = self.plan.timeout if symptom.hung else None
         try:
-            self.path.write_text(reproducer(script, header), "utf-8")
+            self.path.write_text(reproducer(script, header, timeout), "utf-8")
         except OSError as error:
             raise OpvetError(f"cannot write a reproducer: {error}") from error
 
     def finding(self) -> Finding:
         symptom = self.failure.symptom
-        entry: dict[str, object] = {"code": symptom.code, "subject": symptom.subject}
+        entry: dict[str, object] = {"code": symptom.code, "subject": self.subject}
         if self.needs:
             entry["when"] = dict.fromkeys(sorted(self.needs), _PRESENT)
         blame = None
@@ -85,7 +88,7 @@ class Cause:
             code=symptom.code,
             severity="error" if asked_about and not self.doubt else "warning",
             message=symptom.message,
-            subject=symptom.subject,
+            subject=self.subject,
             location=Location(str(self.path), 1),
             notes=tuple((label, text) for label, text in notes.items() if text),
             replay=self.plan.replay(self.failure.index),

@@ -1,7 +1,6 @@
 """Runs scripts. This is the worker's side."""
 
 import contextlib
-import gc
 import io
 import linecache
 import logging
@@ -13,26 +12,35 @@ from pathlib import Path
 
 import torch
 
-from opvet._fuzz.outcome import Environment, Outcome, Raised
-from opvet._fuzz.probe import probe
+from opvet._fuzz.outcome import Outcome, Probe, Raised
+from opvet._fuzz.probe import load, probe
+from opvet._fuzz.program import Operator
+from opvet._model.errors import OpvetError
 
 _TORCH = str(Path(torch.__file__).parent)
 # These raise on behalf of their callers, for any number of causes.
 _BYSTANDERS = ("nn/modules/module.py", "fx/node.py", "_dynamo/exc.py", "torch/_ops.py")
 
 
-def start(operator: str | None, folder: Path) -> tuple[Environment, Callable[[str], Outcome]]:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A daemon may not have children.
+def start(operator: str | None, folder: Path) -> tuple[str, Callable[[Probe | str], object]]:
+    """Returns torch's version, and the function that answers requests."""
     torch.set_num_threads(1)
     logging.disable()
-    environment = Environment(str(torch.__version__), probe(operator) if operator else None)
-    # The imports that a first export sets off must not count against a script's time limit.
-    torch.export.export(torch.nn.ReLU(), (torch.ones(1),))
-    # torch collects garbage often, and would walk all of its own modules each time.
-    gc.collect()
-    gc.freeze()
+    if operator:
+        load(operator)  # It may build an extension, which must not count against a time limit.
     path = folder / f"program_{os.getpid()}.py"
-    return environment, lambda text: _run(text, path)
+
+    def answer(request: Probe | str) -> object:
+        return _probe(request.operator) if isinstance(request, Probe) else _run(request, path)
+
+    return str(torch.__version__), answer
+
+
+def _probe(operator: str) -> Operator | OpvetError:
+    try:
+        return probe(operator)
+    except OpvetError as error:
+        return error
 
 
 def _run(text: str, path: Path) -> Outcome:
@@ -43,7 +51,7 @@ def _run(text: str, path: Path) -> Outcome:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         try:
             runpy.run_path(str(path), run_name="__main__")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return Outcome(_describe(error, str(path)))
     return Outcome(None)
 

@@ -68,6 +68,10 @@ class Forward:
         classes, body = self._classes, self.owner.module.body
         if self.signature.scale != "none":
             self._assign("x * scale")
+        for name in self.signature.tensors[1:] if self.owner.module.folds else ():
+            self._assign(f"x.lerp({name}, 0.25)")
+        if self._locals and not self.owner.module.folds:
+            self._feature("unused-value")
         targets = {self._callee(each) for each in body if each.action == "call"}
         uncalled = [
             child
@@ -146,6 +150,8 @@ class Forward:
             wanted = self._locals or statement.action != "read"
             if values and wanted and (self._classes.has("aliases") or not writable):
                 return values[target % len(values)]
+        if kind in ("parameter", "cache") and not self._classes.has(_FAMILY_OF[kind]):
+            kind = "constant"
         family = _FAMILY_OF[kind]
         frozen = kind in ("constant", "parameter")
         if not family or not self._classes.has(family) or (frozen and writable):
@@ -189,6 +195,8 @@ class Forward:
         if statement.action == "keep":
             self._emit(f"{self._new_local(source.origin).expression} = {expression}")
         elif expression != "x":
+            if source.origin != self._x.origin:
+                self._feature("unused-value")
             self._emit(f"x = {expression}")
             self._x = Value("x", source.origin)
 
@@ -221,10 +229,15 @@ class Forward:
         results = ["x", *(self._new_local(origin).expression for origin in more)]
         call = f"{reference.expression}({arguments})"
         if statement.form == _DISCARDING_FORM and not more:
+            self._feature("unused-value")
             self._emit(call)  # For its effects alone.
         else:
             self._emit(forward.signature.unpacking(call, results))
             self._x = Value("x", first)
+            if more and statement.form % 3 == 2:
+                self._feature("unused-value")
+            elif more:
+                self._assign(f"x.lerp({results[1]}, 0.25)")
         self.calls.append(Call(reference.path, forward, scale))
         self.steps += forward.steps
         self.pure &= forward.pure

@@ -97,12 +97,15 @@ def _programs(
     actions += [action for family in families for action in _ACTIONS.get(family, ())]
     actions += ["operator"] * (len(actions) // 3 + 1) * operator
 
+    routes = operator or "sharing" in families
+
     @st.composite
     def statements(draw: st.DrawFn) -> Statement:
         action = _pick(draw, *actions)
         reference = _below(_REFERENCES)
         operand = _pick(draw, *get_args(data.Operand))
-        return Statement(action, draw(reference), operand, draw(reference), draw(_below(4)))
+        target, form = draw(reference), draw(reference)
+        return Statement(action, target, operand, form, draw(_below(4)) if routes else 0)
 
     bodies = st.lists(statements(), max_size=_MOST_STATEMENTS)
 
@@ -123,6 +126,7 @@ def _programs(
             holder=of("trees", data.Holder, 1),
             second=of("sharing", data.Second),
             extra=of("arguments", data.Extra, 1),
+            folds="arguments" not in families or _pick(draw, True, True, False),
             scale=of("arguments", data.Scale, 2),
             returns=of("arguments", data.Returns, 2),
             quirk=of("sharing", data.Quirk, 1),

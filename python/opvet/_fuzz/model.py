@@ -15,7 +15,8 @@ _STATE = frozenset({"buffer", "non-persistent", "constant", "parameter", "unused
 # With one of these, a submodule's state or arguments are bound up with the rest of the model, and
 # it cannot be expected to work apart from it.
 _NO_SWAP = frozenset({"shared-module", "tied", "call-in-cond"})
-_NO_CALL_ALONE = _NO_SWAP | {"state-argument", "same-arguments", "same-results", "dynamic"}
+# With one of these, export fits a submodule's graph to its caller, and drops what that leaves unused.
+_FITTED = frozenset({"state-argument", "same-arguments", "same-results", "unused-value", "dynamic"})
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def render(program: Program, operator: Operator | None) -> Model:
         alone=tuple(
             (".".join(path), _arguments(preserved[path]))
             for path in separable
-            if not features & _NO_CALL_ALONE
+            if not features & (_NO_SWAP | _FITTED)
             and all(n == 1 for other, n in counts.items() if other[: len(path)] == path)
         ),
     )

@@ -1,14 +1,13 @@
-"""What a worker sends back. It crosses a process boundary, so it holds nothing of torch."""
+"""What a worker is asked and what it answers. None of it holds anything of torch."""
 
 from dataclasses import dataclass
 
-from opvet._fuzz.program import Operator
-
 
 @dataclass(frozen=True)
-class Environment:
-    torch_version: str
-    operator: Operator | None
+class Probe:
+    """Asks how to call the user's operator. Any other request is the text of a script."""
+
+    operator: str
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,8 @@ _HINT = (
 )
 
 
-def probe(name: str) -> Operator:
-    """Raises OpvetError for an operator that cannot be woven in."""
-    module, _, attribute = name.partition(":")
-    if not attribute:
+def load(name: str) -> Any:
+    if not name.partition(":")[2]:
         raise OpvetError(f"--op takes module:name, not {name!r}")
     try:
         function = pkgutil.resolve_name(name)
@@ -32,6 +30,13 @@ def probe(name: str) -> Operator:
         raise OpvetError(f"cannot load {name}: {type(error).__name__}: {error}") from error
     if not callable(function):
         raise OpvetError(f"{name} is not callable")
+    return function
+
+
+def probe(name: str) -> Operator:
+    """Raises OpvetError for an operator that cannot be woven in."""
+    module, _, attribute = name.partition(":")
+    function = load(name)
     arguments, writes = _arguments(name, function)
     if not writes:
         raise OpvetError(f"{name} takes no tensor. {_HINT}")

@@ -48,6 +48,7 @@ class Module:
     holder: Holder = "attribute"
     second: Second = "twin"  # What the parent's other name for it refers to.
     extra: Extra = "none"
+    folds: bool = True  # It starts by using each of those. Otherwise only a statement may.
     scale: Scale = "none"
     returns: Returns = "tensor"
     returns_alias: bool = False  # It may return an argument or state, and not only new tensors.

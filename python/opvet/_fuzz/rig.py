@@ -10,19 +10,19 @@ from typing import Literal
 from opvet._fuzz import symptoms
 from opvet._fuzz.generate import Stop
 from opvet._fuzz.model import render
-from opvet._fuzz.outcome import Environment, Outcome
+from opvet._fuzz.outcome import Outcome, Probe
 from opvet._fuzz.plan import Plan
-from opvet._fuzz.program import Program
+from opvet._fuzz.program import Operator, Program
 from opvet._fuzz.script import COMPARISONS, EAGER, EAGER_BACKWARD, Script, write
-from opvet._fuzz.symptoms import Symptom
+from opvet._fuzz.symptoms import Refusal, Symptom
 from opvet._model.errors import OpvetError
 from opvet._worker import Died, Worker
 
-# torch keeps something of each export for good. A restart after so many costs about 3% of the time.
-_SCRIPTS_PER_PROCESS = 500
+# torch keeps something of each export for good. A restart after so many costs under 1% of the time.
+_SCRIPTS_PER_PROCESS = 200
 
 # An invalid program raises in eager too.
-Verdict = Symptom | Literal["passed", "unsupported", "invalid"]
+Verdict = Symptom | Refusal | Literal["passed", "invalid"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Failure:
     symptom: Symptom
 
 
-def _open(operator: str | None, folder: Path) -> tuple[Environment, Callable[[str], Outcome]]:
+def _open(operator: str | None, folder: Path) -> tuple[str, Callable[[Probe | str], object]]:
     from opvet._fuzz.execute import start  # Only the worker imports torch.
 
     return start(operator, folder)
@@ -43,15 +43,27 @@ class Rig:
     """Its methods raise Stop once `interrupted` is set."""
 
     def __init__(self, plan: Plan, folder: Path, interrupted: threading.Event) -> None:
-        self.worker = Worker(functools.partial(_open, plan.operator, folder), plan.timeout)
-        self.environment: Environment = self.worker.greeting
+        opener = functools.partial(_open, plan.operator, folder)
+        self.worker = Worker(opener, plan.timeout, preload="opvet._fuzz.preload")
+        self.torch_version: str = self.worker.greeting
+        self._operator: Operator | None = None
         self._interrupted = interrupted
         self._scripts = 0
+
+    def probe(self, operator: str) -> None:
+        """Learns how programs are to call the user's operator."""
+        try:
+            answer = self.worker.run(Probe(operator))
+        except Died as died:
+            raise OpvetError(f"when {operator} was first called, the process {died}") from None
+        if isinstance(answer, str):
+            raise OpvetError(f"cannot work out how to call {operator}: {answer}")
+        self._operator = answer
 
     def script(
         self, program: Program, stage: str, comparisons: Collection[str] | None = None
     ) -> Script:
-        model = render(program, self.environment.operator)
+        model = render(program, self._operator)
         return write(program, model, stage, COMPARISONS if comparisons is None else comparisons)
 
     def attempt(
@@ -89,7 +101,7 @@ class Rig:
             return "passed"
         symptom = symptoms.of_exception(script, outcome.raised)
         in_eager = symptom.label in (EAGER, EAGER_BACKWARD)
-        return "unsupported" if symptoms.is_refusal(outcome.raised) and not in_eager else symptom
+        return symptom if in_eager else symptoms.refusal(outcome.raised) or symptom
 
     def restart(self) -> None:
         self.worker.close()

@@ -120,7 +120,9 @@ def _export(program: Program, model: Model) -> list[str]:
 
 def _comparison(name: str, model: Model, stage: str) -> Iterator[tuple[str, str]]:
     if name == "keys":
-        yield name, "ours, theirs = set(staged.state_dict()), set(Model().state_dict())"
+        # By design, unflatten makes a module `m@1` for a second call of `m` that differs.
+        yield name, 'ours = {key for key in staged.state_dict() if "@" not in key}'
+        yield name, "theirs = set(Model().state_dict())"
         yield "missing keys", 'assert ours >= theirs, f"state_dict lacks {sorted(theirs - ours)}"'
         yield "extra keys", 'assert ours <= theirs, f"state_dict gained {sorted(ours - theirs)}"'
     elif name == "alone":
@@ -170,14 +172,19 @@ def _gradients(model: Model) -> Iterator[tuple[str, str]]:
     yield "gradients", "same(gradients(staged), expected)"
 
 
-def reproducer(script: Script, header: list[str]) -> str:
+def reproducer(script: Script, header: list[str], timeout: float | None = None) -> str:
     """Gives up blank lines and then line breaks, if it must, to stay within MOST_LINES."""
-    lines = [*header, *(text for _, text in script.lines)]
-    if len(lines) > MOST_LINES:
+    lines = [text for _, text in script.lines]
+    if timeout:
+        # After the imports, which take seconds. The timer has its own thread and needs no GIL.
+        timer = f"faulthandler.dump_traceback_later({timeout:g}, exit=True)"
+        lines.insert(lines.index("def inputs(call):"), timer)
+        lines.insert(0, "import faulthandler")
+    if len(header + lines) > MOST_LINES:
         lines = [line for line in lines if line]
-    if len(lines) > MOST_LINES:
-        lines = [*header, *_joined([text for _, text in script.lines if text])]
-    return "".join(f"{line}\n" for line in lines)
+    if len(header + lines) > MOST_LINES:
+        lines = list(_joined(lines))
+    return "".join(f"{line}\n" for line in header + lines)
 
 
 def _joined(lines: list[str]) -> Iterator[str]:

@@ -63,8 +63,15 @@ class Symptom:
         return (self.label,) if self.label in _DIFFERENCES else ()
 
 
-def is_refusal(raised: Raised) -> bool:
-    return not raised.compared and bool(_REFUSALS.search(raised.message))
+@dataclass(frozen=True)
+class Refusal:
+    words: str
+
+
+def refusal(raised: Raised) -> Refusal | None:
+    lines = () if raised.compared else raised.message.splitlines()
+    words = next(filter(_REFUSALS.search, lines), None)
+    return Refusal(words.strip()[:_DETAIL_LENGTH]) if words else None
 
 
 def of_exception(script: Script, raised: Raised) -> Symptom:
