@@ -55,6 +55,11 @@ class Ledger:
             settled = variation is not None and (entry.check == check or entry.explains(check))
             if settled or (entry.check == _UNSAFE_AFTER and entry.finding.severity == "error"):
                 return f"not run until {entry.finding.code} is fixed"
+        # Another variation of the same kind, and no more trusted, could only repeat the warning.
+        for entry in self._entries if variation and not variation.trusted else ():
+            alike = entry.variation and variation and entry.variation.name == variation.name
+            if entry.demoted and entry.check == check and alike:
+                return f"not run until {entry.finding.code} is fixed"
         return None
 
     def add(self, check: str, trial: Trial, outcome: Outcome, trusted: bool = True) -> None:

@@ -104,7 +104,7 @@ def _never_written(trial: Trial) -> Iterator[Finding]:
         return
     changed = nearby(trial.sample.tensors, trial.dice("mutation"))
     others = [with_values(trial.sample, changed)]
-    origin = Origin(trial.subject, trial.sample, {}, (), trial.fixed, trial.seed, most_growth=1)
+    origin = Origin(trial.subject, trial.sample, {}, (), trial.fixed, trial.seed)
     others += [variation.make() for variation in flags.derive(origin)]
     for sample in others:
         with contextlib.suppress(ForwardRaised):

@@ -2,12 +2,10 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
-
-from torch import Tensor
 
 from opvet._checks import (
     alias,
@@ -25,12 +23,12 @@ from opvet._checks import (
 from opvet._checks import compile as compile_check
 from opvet._checks.ledger import Ledger
 from opvet._checks.trial import Outcome, Trial
+from opvet._hooks import functions
 from opvet._model.attempt import Attempt
 from opvet._model.errors import ExampleRejected
 from opvet._numerics.nearby import is_movable
 from opvet._report.report import Report
 from opvet._subject import guard
-from opvet._subject.copies import is_plain
 from opvet._subject.subject import ForwardRaised, Subject
 from opvet._vary.kinds import KINDS
 from opvet._vary.variation import Origin, Variation
@@ -50,10 +48,6 @@ CHECKS: Mapping[str, Callable[[Trial], Outcome]] = {
     "transforms": transforms.run,
     "compile": compile_check.run,
 }
-
-# Without max_bytes, a variation may take this much, or this many times the example if that is more.
-_DEFAULT_BYTES = 64 << 20
-_DEFAULT_GROWTH = 3
 
 
 @dataclass(frozen=True)
@@ -86,7 +80,8 @@ def run(subject: Subject, options: Options) -> Report:
             for check in options.checks:
                 ledger.add(check, example, _on_example(check, example, options, ledger, stopped))
             if not stopped:
-                attempts += _try_variations(example, options, ledger)
+                with functions.installed():
+                    attempts += _try_variations(example, options, ledger)
     results = [row for check in options.checks for row in ledger.results(subject.name, check)]
     return Report(ledger.findings(), results, options.strict, attempts)
 
@@ -118,12 +113,9 @@ def _on_example(
 
 def _try_variations(example: Trial, options: Options, ledger: Ledger) -> Iterator[Attempt]:
     subject, results = example.subject, example.observation.run.results
-    size = _bytes_of([*example.sample.tensors.values(), *results.values()])
-    budget = options.max_bytes or max(_DEFAULT_BYTES, _DEFAULT_GROWTH * size)
     writable = tuple(write.argument for write in example.observation.calls[-1].effects.writes)
-    most_growth = budget / max(size, 1)
     origin = Origin(
-        subject, example.sample, results, writable, options.fixed, options.seed, most_growth
+        subject, example.sample, results, writable, options.fixed, options.seed, options.max_bytes
     )
     active = [check for check in options.checks if check not in options.ignored]
     for kind in options.variations:
@@ -139,7 +131,7 @@ def _try_variations(example: Trial, options: Options, ledger: Ledger) -> Iterato
             if all(reasons):
                 yield attempt("skipped", reasons[0] or "")
             elif not origin.affords(variation.growth):
-                yield attempt("skipped", f"over the budget of {budget} bytes")
+                yield attempt("skipped", f"over the budget of {origin.budget} bytes")
             elif refusal := _try_variation(example, variation, checks, ledger):
                 yield attempt("refused", refusal)
             else:
@@ -206,10 +198,6 @@ def _running(trial: Trial, what: str) -> str:
     varied = trial.variation
     where = f"the variation {varied.name}: {varied.description}" if varied else "the example"
     return f"opvet was running {what} of {trial.subject.name} on {where}"
-
-
-def _bytes_of(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors if is_plain(tensor))
 
 
 def _replay(options: Options) -> str:

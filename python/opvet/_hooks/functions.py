@@ -64,23 +64,37 @@ _thread = _ThreadState()
 _lock = threading.Lock()
 _listeners: list[Listener] = []
 _patches = contextlib.ExitStack()
+_users = 0  # Of the patches.
 _facts: weakref.WeakKeyDictionary[type, dict[object, _Facts]] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    """Keeps the hooks in place, idle. Patching every Function costs far more than a small call."""
+    global _users
+    with _lock:
+        if not _users:
+            _patches.enter_context(patching.intercepting(_intercept, _on_saved_tensors))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _patches.close()
 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     """Calls `listener` with each record, on the thread that made the call. It nests."""
-    with _lock:
-        if not _listeners:
-            _patches.enter_context(patching.intercepting(_intercept, _on_saved_tensors))
+    with installed():
         _listeners.append(listener)
-    try:
-        yield
-    finally:
-        with _lock:
+        try:
+            yield
+        finally:
             _listeners.remove(listener)
             if not _listeners:
-                _patches.close()
                 _thread.awaiting_setup = None
 
 

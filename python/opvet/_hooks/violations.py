@@ -4,8 +4,10 @@ from opvet._hooks.records import Alias, Call, Write
 from opvet._model.finding import Finding
 
 _DECLARE_WRITE = {
-    "operator": "name it in mutates_args, or annotate it as Tensor(a!) in the schema",
-    "forward": "call ctx.mark_dirty on it and return it, or write to a copy",
+    "operator": "name it in mutates_args, or annotate it as Tensor(a!) in the schema; if a copy "
+    "was meant, contiguous() and to() may return the input itself",
+    "forward": "call ctx.mark_dirty on it and return it, or write to a clone: contiguous() and "
+    "to() may return the input itself",
     "callable": "a kernel wrote through a raw pointer: wrap it in a custom operator that declares "
     "the write, or in a Function that marks it dirty",
 }

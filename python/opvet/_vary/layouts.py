@@ -13,12 +13,11 @@ from opvet._vary import strides
 from opvet._vary.variation import MOST_SINGLES, Origin, Variation, stated
 
 # An operator that is told where the elements lie is entitled to believe it.
-_ADDRESSING = re.compile(r"strided|stride_|_stride|strides|storage_offset|^ld[a-z]$")
+_ADDRESSING = re.compile(r"stride_|_stride|strides|storage_offset|^ld[a-z]$")
 
 
 def derive(origin: Origin) -> Iterator[Variation]:
-    names = [origin.subject.name, *origin.sample.values]
-    trusted = not any(map(_ADDRESSING.search, names))
+    told = "strided" in origin.subject.name or any(map(_ADDRESSING.search, origin.sample.values))
     tensors = {name: tensor for name, tensor in origin.tensors.items() if tensor.numel()}
     for layout in strides.OF_INPUTS:
         # PyTorch itself refuses to write to a tensor whose elements overlap.
@@ -40,7 +39,7 @@ def derive(origin: Origin) -> Iterator[Variation]:
                 description=stated(chosen, layout.description),
                 make=partial(_laid_out, origin.sample, {n: tensors[n] for n in chosen}, layout),
                 checks=(*checks, "compile"),
-                trusted=trusted,
+                trusted=not told,
                 growth=layout.growth,
                 same_values=layout.same_values,
             )

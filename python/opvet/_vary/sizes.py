@@ -1,13 +1,14 @@
 """Other sizes: smaller, just past a power of two, one, several times larger, long, and empty."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from opvet._subject.copies import as_like
-from opvet._vary import strides
+from opvet._vary import costs, strides
+from opvet._vary.costs import Cost
 from opvet._vary.dimensions import Axis, Dimensions, Group
 from opvet._vary.resizing import Resizing
 from opvet._vary.variation import EVERY_CHECK, Origin, Variation
@@ -15,8 +16,10 @@ from opvet._vary.variation import EVERY_CHECK, Origin, Variation
 # "Several times" is five, and at least past a block of 64. An odd factor leaves a partial block.
 _SEVERAL = 5
 _BLOCK = 64
-# Primes just past blocks of 1024 and 256, each with the most elements that a tensor may then have.
-_LONG = ((1031, 1 << 14), (263, 1 << 16))
+# Primes just past blocks of 1024, 256 and 128, each with the bytes that a tensor may then take.
+_LONG = ((1031, 128 << 10), (263, 256 << 10), (131, 512 << 10))
+# A long variation may make this many more allocations than the example, each some microseconds.
+_LONG_ALLOCATIONS = 1000
 _MOST_GROUPS = 6
 _MOST_SPLITS = 3
 
@@ -25,6 +28,7 @@ _MOST_SPLITS = 3
 class _Target:
     sizes: tuple[int, ...]  # The first that the operator accepts is used.
     trusted: bool = True
+    most_bytes: int | None = None  # For one tensor. Only one target that has this is used.
 
 
 def derive(origin: Origin) -> Iterator[Variation]:
@@ -35,8 +39,7 @@ def derive(origin: Origin) -> Iterator[Variation]:
         if group.whole:
             # A dimension of one may be there to broadcast, unless it is a batch.
             trusted = group.size > 1 or all(dim == 0 for _, dim in group.axes)
-            for target in _targets(group, dimensions):
-                yield from explorer.vary(group, target, trusted)
+            yield from explorer.vary(group, _targets(group), trusted)
     splits = [(group, part) for group in groups for part in explorer.splits(group)]
     for group, part in splits:
         # An operator that has refused a mismatch checks its shapes, so it means what it accepts.
@@ -44,13 +47,14 @@ def derive(origin: Origin) -> Iterator[Variation]:
         trusted = (explorer.checks_shapes or alone) and group.size > 1
         trusted |= explorer.checks_shapes and all(dim == 0 for _, dim in part)
         free = Group(group.size, part, whole=False)
-        targets = list(_targets(free, dimensions))
-        # Where the whole has been varied, one size to either side tells the parts apart.
-        for target in targets[:2] if group.whole and explorer.accepted(group) else targets:
-            yield from explorer.vary(free, target, trusted)
+        targets = list(_targets(free))
+        if group.whole and explorer.accepted(group):
+            # One size to either side tells the parts apart, and a size of one may broadcast.
+            targets = targets[:3]
+        yield from explorer.vary(free, targets, trusted)
 
 
-def _targets(group: Group, dimensions: Dimensions) -> Iterator[_Target]:
+def _targets(group: Group) -> Iterator[_Target]:
     size = group.size
     if size > 2:
         yield _Target(tuple(dict.fromkeys([size - 1, max(size // 2, 2)])))
@@ -61,12 +65,9 @@ def _targets(group: Group, dimensions: Dimensions) -> Iterator[_Target]:
     several = size * max(_SEVERAL, (_BLOCK // size + 1) | 1)
     yield _Target((several, 4 * size))
     for length, most in _LONG:
-        longer = dict.fromkeys(group.axes, length)
-        counts = (_growth(dimensions, longer, n) * t.numel() for n, t in dimensions.tensors.items())
-        if several < length and max(counts) <= most:
+        if several < length:
             # So far from the example, a sound recurrence or product may overflow.
-            yield _Target((length, length - length % size + size), trusted=False)
-            break
+            yield _Target((length, length - length % size + size), False, most)
     # An empty batch is an everyday event, and an empty feature dimension is not.
     yield _Target((0,), trusted=all(dim == 0 for _, dim in group.axes))
 
@@ -84,16 +85,30 @@ class _Explorer:
         self._origin, self._dimensions = origin, dimensions
         self._accepted: set[frozenset[Axis]] = set()
         self.checks_shapes = False
+        self._usual = costs.measured(origin, origin.sample) or Cost(0, 0)
 
     def accepted(self, group: Group) -> bool:
         return group.axes in self._accepted
 
-    def vary(self, group: Group, target: _Target, trusted: bool) -> Iterator[Variation]:
+    def vary(self, group: Group, targets: Iterable[_Target], trusted: bool) -> Iterator[Variation]:
+        known, long_done = {group.size: self._usual}, False
+        for target in targets:
+            if not (target.most_bytes and long_done):
+                count = len(known)
+                yield from self._reach(group, target, trusted, known)
+                long_done |= bool(target.most_bytes) and len(known) > count
+
+    def _reach(
+        self, group: Group, target: _Target, trusted: bool, known: dict[int, Cost]
+    ) -> Iterator[Variation]:
         """One that is accepted, after the plainest if that is refused, for the report to list."""
         refused = None
         for size in target.sizes:
+            cost = costs.foretold(known, size) if size > group.size else Cost(0, 0)
             for targets, sure in self._plans(group, size):
-                growth = self._growth(targets)
+                if target.most_bytes and not self._is_cheap(targets, cost, target.most_bytes):
+                    continue
+                growth = max(self._growth(targets), cost.largest / self._origin.nbytes)
                 if not self._origin.affords(growth):
                     yield self._variation(targets, None, False, growth)
                     return
@@ -103,7 +118,8 @@ class _Explorer:
                         break
                     sure_of_all = trusted and target.trusted and sure and not resizing.doubtful
                     variation = self._variation(targets, resizing, sure_of_all, growth)
-                    if self._accepts(resizing):
+                    if spent := costs.measured(self._origin, resizing.sample):
+                        known[size] = spent
                         self._accepted.add(group.axes)
                         yield from filter(None, (refused, variation))
                         return
@@ -129,7 +145,7 @@ class _Explorer:
             if any(part >= smaller for smaller in found):
                 continue
             resizing = Resizing(self._origin, self._dimensions, targets, ints_follow=False)
-            if self._accepts(resizing, roomy=True):
+            if self._accepts_with_room(resizing):
                 found.append(part)
             else:
                 self.checks_shapes = True
@@ -169,11 +185,16 @@ class _Explorer:
             0,
         )
 
-    def _accepts(self, resizing: Resizing, roomy: bool = False) -> bool:
+    def _is_cheap(self, targets: Mapping[Axis, int], cost: Cost, most_bytes: int) -> bool:
+        dimensions = self._dimensions
+        inputs = (_growth(dimensions, targets, n) * t.nbytes for n, t in dimensions.tensors.items())
+        few = cost.count <= self._usual.count + _LONG_ALLOCATIONS
+        return few and max(cost.largest, *inputs) <= most_bytes
+
+    def _accepts_with_room(self, resizing: Resizing) -> bool:
         sample = resizing.sample
-        if roomy:
-            tensors = {name: sample.values[name] for name in self._dimensions.tensors}
-            sample = sample.replace({k: _with_room(v) for k, v in tensors.items() if v.numel()})
+        tensors = {name: sample.values[name] for name in self._dimensions.tensors}
+        sample = sample.replace({k: _with_room(v) for k, v in tensors.items() if v.numel()})
         return self._origin.attempt(sample) is not None
 
     def _variation(

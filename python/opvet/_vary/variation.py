@@ -31,6 +31,9 @@ VALUE_CHECKS = ("memory", "gradient", "reference")
 # Variations that take one tensor at a time take no more than this many: a model has hundreds.
 MOST_SINGLES = 6
 _LISTED = 3
+# Without max_bytes, a variation may take this much, or this many times the example if that is more.
+_DEFAULT_BYTES = 64 << 20
+_DEFAULT_GROWTH = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +80,17 @@ class Origin:
     writable: tuple[str, ...]  # The inputs that forward changes, or declares that it may.
     fixed: frozenset[str]  # The leaves that must stay as they are.
     seed: int
-    most_growth: float  # What the memory budget allows, as a multiple of the example.
+    max_bytes: int | None = None
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """Of the arguments and the results, and at least one."""
+        tensors = [*self.sample.tensors.values(), *self.results.values()]
+        return sum(tensor.nbytes for tensor in tensors if is_plain(tensor)) or 1
+
+    @property
+    def budget(self) -> int:
+        return self.max_bytes or max(_DEFAULT_BYTES, _DEFAULT_GROWTH * self.nbytes)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -99,7 +112,7 @@ class Origin:
         }
 
     def affords(self, growth: float) -> bool:
-        return growth <= self.most_growth
+        return growth * self.nbytes <= self.budget
 
     @functools.cached_property
     def omitted(self) -> dict[str, Any]:
