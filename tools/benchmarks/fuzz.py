@@ -18,7 +18,7 @@ from opvet._fuzz.model import render
 from opvet._fuzz.plan import Plan
 from opvet._fuzz.program import BASE_FAMILIES
 from opvet._fuzz.script import write
-from opvet._report.known_findings import KnownFindings
+from opvet._report.triage import Triage
 
 _STAGE = "unflatten"
 _PARTS = 4
@@ -78,13 +78,11 @@ def main() -> None:
             stages=(_STAGE,),
             timeout=600,
         )
-        campaign = Campaign(plan, KnownFindings())
+        campaign = Campaign(plan, Triage("fuzz", start=Path(folder)))
         campaign.run(meter.read)
         generating = _generator_seconds(plan)
         print(campaign.report())
-        for cause in campaign.causes:
-            print(f"\n{cause.path.read_text()}")
-    if campaign.tally[_STAGE, "passed"] + campaign.tally[_STAGE, "failed"] < plan.programs:
+    if campaign.compared < plan.programs:
         raise SystemExit("some programs were not compared with eager, so the rate means nothing")
 
     total = meter.seconds[-1]

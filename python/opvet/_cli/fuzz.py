@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hypothesis.configuration import set_hypothesis_home_dir
 
+from opvet._cli import reporting
 from opvet._cli.flags import natural, positive, shard, split
 from opvet._cli.progress import progress
 from opvet._fuzz.campaign import FATES, Campaign
@@ -15,9 +16,8 @@ from opvet._fuzz.plan import DEFAULT_STAGES, Plan
 from opvet._fuzz.program import FAMILIES
 from opvet._fuzz.script import EXPORTED, PASSES, STAGES
 from opvet._model.errors import OpvetError
+from opvet._model.finding import printable
 from opvet._model.names import unknown_name
-from opvet._report.known_findings import KnownFindings
-from opvet._report.text_format import verdict
 
 # Each job holds a process with torch in it, of about 400 MB.
 _MOST_JOBS = 256
@@ -45,19 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several("--stage", f"{', '.join(DEFAULT_STAGES)} (the default), inductor")
     add("--jobs", metavar="N", type=positive, default=1, help="processes (default: 1)")
     add("--shard", metavar="I/N", type=shard, default=(0, 1), help="run part I of N, from 1")
-    add("--known", metavar="FILE", type=Path, help="a known-findings file")
     add("--time", metavar="SECONDS", type=positive, help="start no program after this")
     add(
         "--timeout",
         metavar="SECONDS",
         type=positive,
-        default=120,
-        help="for one program in one stage (default: 120)",
+        default=Plan.timeout,
+        help=f"for one program in one stage (default: {Plan.timeout})",
     )
+    reporting.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    campaign = Campaign(plan := _plan(options), KnownFindings(options.known))
+    plan, reporter = _plan(options), reporting.Reporter(options)
+    campaign = Campaign(plan, reporter.triage)
     try:
         plan.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=plan.out).close()
@@ -65,19 +66,26 @@ def run(options: argparse.Namespace) -> int:
         raise OpvetError(f"cannot write to {plan.out}: {error.strerror}") from error
     if plan.operator:
         sys.path.append(str(Path.cwd()))
+
+    def finish(incomplete: str | None) -> int:
+        return reporter.finish(campaign.report(), table=_table(campaign), incomplete=incomplete)
+
     try:
         with tempfile.TemporaryDirectory() as home, progress(len(plan.indices)) as show:
             set_hypothesis_home_dir(home)  # Or it leaves a cache in the working directory.
             campaign.run(show)
+    except BaseException as error:
+        if campaign.tally or campaign.causes:
+            finish("interrupted" if isinstance(error, KeyboardInterrupt) else "stopped by an error")
+        raise
     finally:
         set_hypothesis_home_dir(None)
-        if campaign.tally or campaign.causes:
-            _print(campaign)
-    compared = any(fate in ("passed", "failed", "known") for _, fate in campaign.tally)
-    if plan.indices and not compared:
-        cause = "every program was invalid or refused" if campaign.done else "--time ran out first"
-        raise OpvetError(f"nothing was compared: {cause}")
-    return 0 if campaign.report().ok else 1
+    if campaign.compared or not plan.indices:
+        return finish(None)
+    if not campaign.done:
+        return finish("--time ran out before the first program")
+    calling = f" that calls {plan.operator}" if plan.operator else ""
+    return finish(f"no program{calling} was compared with eager")
 
 
 def _plan(options: argparse.Namespace) -> Plan:
@@ -110,12 +118,11 @@ def _chosen(kind: str, names: Sequence[str], known: Sequence[str]) -> tuple[str,
     return tuple(name for name in known if name in names)
 
 
-def _print(campaign: Campaign) -> None:
-    report = campaign.report()
-    for finding in report.findings:
-        print(finding, end="\n\n")
+def _table(campaign: Campaign) -> str:
     head = f"{campaign.done} of {len(campaign.plan.indices)} programs"
-    print(f"{head:24}" + "".join(f"{fate:>12}" for fate in FATES))
+    lines = [f"{head:24}" + "".join(f"{fate:>12}" for fate in FATES)]
     for stage in campaign.stages:
-        print(f"{stage:24}" + "".join(f"{campaign.tally[stage, fate]:12}" for fate in FATES))
-    print(f"\n{verdict(report.findings, [], report.ok)}")
+        lines.append(f"{stage:24}" + "".join(f"{campaign.tally[stage, fate]:12}" for fate in FATES))
+    refusals = campaign.refusals.most_common()
+    lines += [printable(f"unsupported ({count}): {words}") for words, count in refusals]
+    return "\n".join(lines)

@@ -19,8 +19,8 @@ from opvet._fuzz.script import PASSES, STAGES
 from opvet._fuzz.shrink import Shrinker
 from opvet._fuzz.symptoms import Refusal, Symptom
 from opvet._model.result import Result, Status
-from opvet._report.known_findings import KnownFindings
 from opvet._report.report import Report
+from opvet._report.triage import Triage
 
 FATES = ("passed", "failed", "known", "unsupported", "invalid", "blocked")
 # How often a worker is killed again, in case its job had just restarted it.
@@ -30,13 +30,14 @@ _KILL_SECONDS = 0.1
 class Campaign:
     """It fills as it runs, so that an interrupt loses nothing."""
 
-    def __init__(self, plan: Plan, known: KnownFindings) -> None:
-        self.plan, self._known = plan, known
+    def __init__(self, plan: Plan, triage: Triage) -> None:
+        self.plan, self._triage = plan, triage
         self.stages = [stage for stage in STAGES if stage in plan.stages]
         self.causes: list[Cause] = []
         self.tally: Counter[tuple[str, str]] = Counter()  # By stage and fate.
         self.refusals: Counter[str] = Counter()
         self.done = 0
+        self.compared = 0  # Trials that reached a verdict; given an operator, those that call it.
         passes = frozenset(PASSES) & frozenset(plan.stages)
         self._generator = Generator(plan.seed, plan.families, passes, bool(plan.operator))
         self._indices = iter(plan.indices)
@@ -61,15 +62,17 @@ class Campaign:
                         rig.worker.kill()
 
     def report(self) -> Report:
-        findings = [cause.finding() for cause in self.causes]
-        findings.sort(key=lambda finding: (finding.severity, finding.subject))
-        return Report(findings, [self._result(stage) for stage in self.stages])
+        """To be called once, at the end."""
+        found = [(f, cause) for cause in self.causes for f in cause.conclude(self._triage)]
+        failed = {cause.failure.script.stage for f, cause in found if f.severity == "error"}
+        findings = sorted((f for f, _ in found), key=lambda f: (f.severity, f.subject))
+        return Report(findings, [self._result(stage, stage in failed) for stage in self.stages])
 
-    def _result(self, stage: str) -> Result:
+    def _result(self, stage: str, failed: bool) -> Result:
         counts = {fate: self.tally[stage, fate] for fate in FATES if self.tally[stage, fate]}
         status: Status = "passed" if "passed" in counts else "inconclusive"
         detail = ", ".join(f"{count} {fate}" for fate, count in counts.items()) or "no program ran"
-        return Result("programs", stage, "failed" if "failed" in counts else status, detail)
+        return Result("programs", stage, "failed" if failed else status, detail)
 
     def _out_of_time(self) -> bool:
         return self.plan.time is not None and time.monotonic() - self._started > self.plan.time
@@ -90,23 +93,27 @@ class Campaign:
         program, blocked = self._generator.program(index), False
         for stage in self.stages:
             if blocked and stage == "unflatten":
-                fate = "blocked"
+                self._count(stage, "blocked")
+                continue
+            script, verdict = rig.attempt(program, stage)
+            counts = "operator" in script.features or not self.plan.operator
+            if isinstance(verdict, Symptom):
+                failure = self._blamed(rig, Failure(index, program, script, verdict))
+                with self._shrinking[verdict]:
+                    self._count(stage, self._file(rig, failure), compared=counts)
+                # What is wrong with the exported program is wrong however it is run.
+                blocked = stage == "module" and verdict.comparisons != ("keys",)
+            elif isinstance(verdict, Refusal):
+                self._count(stage, "unsupported", refusal=verdict.words)
             else:
-                script, verdict = rig.attempt(program, stage)
-                if isinstance(verdict, Symptom):
-                    failure = self._blamed(rig, Failure(index, program, script, verdict))
-                    with self._shrinking[verdict]:
-                        fate = self._file(rig, failure)
-                    # What is wrong with the exported program is wrong however it is run.
-                    blocked = stage == "module" and verdict.comparisons != ("keys",)
-                elif isinstance(verdict, Refusal):
-                    fate = "unsupported"
-                    with self._lock:
-                        self.refusals[verdict.words] += 1
-                else:
-                    fate = verdict
-            with self._lock:
-                self.tally[stage, fate] += 1
+                self._count(stage, verdict, compared=counts and verdict == "passed")
+
+    def _count(self, stage: str, fate: str, compared: bool = False, refusal: str = "") -> None:
+        with self._lock:
+            self.tally[stage, fate] += 1
+            self.compared += compared
+            if refusal:
+                self.refusals[refusal] += 1
 
     def _blamed(self, rig: Rig, failure: Failure) -> Failure:
         """The failure without the user's operator, if it does not need it."""
@@ -120,17 +127,15 @@ class Campaign:
 
     def _file(self, rig: Rig, failure: Failure) -> str:
         """Returns the program's fate."""
-        cause = Cause(failure, self.plan, doubt="the run ended before the reproducer was tried")
-        # Programs are random, so a run that misses a known fault does not show that it is fixed.
-        new, _ = self._known.sift(
-            cause.subject, cause.circumstances(), [cause.finding()], all_checks=False
-        )
-        if not new:
-            return "known"
-        for earlier in list(self.causes):
-            if earlier.explains(failure):
-                earlier.programs += 1
-                return "failed"
+        cause = Cause(failure, self.plan)
+        with self._lock:
+            if cause.is_known(self._triage):
+                return "known"
+            for earlier in self.causes:
+                if earlier.explains(failure):
+                    earlier.programs += 1
+                    return "failed"
+        cause.doubt = "the run ended before the reproducer was tried"
         shrinker = Shrinker(failure, rig, self._out_of_time)
         try:
             shrinker.run(self._generator)

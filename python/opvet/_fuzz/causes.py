@@ -1,6 +1,6 @@
 """A cause stands for all the failures that look like its shrunk program, and has a reproducer."""
 
-import json
+import dataclasses
 import re
 import zlib
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from opvet._fuzz.rig import Failure
 from opvet._fuzz.script import reproducer
 from opvet._model.errors import OpvetError
 from opvet._model.finding import Finding, Location
-from opvet._report.known_findings import Circumstances
+from opvet._report.report import Report
+from opvet._report.triage import Triage
 
 _PRESENT = "yes"
 
@@ -50,8 +51,21 @@ class Cause:
         suffix = f"_{zlib.crc32(' '.join(sorted(self.needs)).encode()):08x}" * bool(self.needs)
         return self.plan.out / f"{name.strip('_')}{suffix}.py"
 
-    def circumstances(self) -> Circumstances:
-        return {feature: [_PRESENT] for feature in self.failure.script.features}
+    def is_known(self, triage: Triage) -> bool:
+        """Asked before shrinking, so there is no reproducer to point to."""
+        finding = dataclasses.replace(self.finding(), location=None, notes=())
+        return not self._sift(triage, finding, record=None)
+
+    def conclude(self, triage: Triage) -> list[Finding]:
+        """The finding, unless it is waived or an update makes it known."""
+        return self._sift(triage, self.finding(), dict.fromkeys(sorted(self.needs), _PRESENT))
+
+    def _sift(
+        self, triage: Triage, finding: Finding, record: dict[str, str] | None
+    ) -> list[Finding]:
+        # No entry is declared examined: random programs that miss a fault do not show it fixed.
+        circumstances = {feature: [_PRESENT] for feature in self.failure.script.features}
+        return triage.sift(Report([finding], []), circumstances, record).findings
 
     def write(self, torch_version: str) -> None:
         symptom, script = self.failure.symptom, self.failure.script
@@ -67,9 +81,6 @@ class Cause:
 
     def finding(self) -> Finding:
         symptom = self.failure.symptom
-        entry: dict[str, object] = {"code": symptom.code, "subject": self.subject}
-        if self.needs:
-            entry["when"] = dict.fromkeys(sorted(self.needs), _PRESENT)
         blame = None
         if self.needs_operator:
             blame = f"{self.plan.operator}; plain torch in its place does not fail so"
@@ -81,7 +92,6 @@ class Cause:
             "blame": blame,
             "doubt": self.doubt,
             "seen": f"in {self.programs} program{'s' * (self.programs > 1)}",
-            "entry": json.dumps(entry | {"reason": ""}),
         }
         asked_about = self.needs_operator or not self.plan.operator
         return Finding(

@@ -15,7 +15,7 @@ _STATE = frozenset({"buffer", "non-persistent", "constant", "parameter", "unused
 # With one of these, a submodule's state or arguments are bound up with the rest of the model, and
 # it cannot be expected to work apart from it.
 _NO_SWAP = frozenset({"shared-module", "tied", "call-in-cond"})
-# With one of these, export fits a submodule's graph to its caller, and drops what that leaves unused.
+# With one of these, export fits a submodule's graph to its caller, and drops what is unused.
 _FITTED = frozenset({"state-argument", "same-arguments", "same-results", "unused-value", "dynamic"})
 
 

@@ -19,7 +19,7 @@ class Plan:
     stages: tuple[str, ...] = DEFAULT_STAGES  # And passes.
     operator: str | None = None  # "module:name".
     jobs: int = 1
-    timeout: float = 60  # Seconds for one program in one stage.
+    timeout: float = 120  # Seconds for one program in one stage.
     time: float | None = None  # Seconds for the whole run.
 
     @property

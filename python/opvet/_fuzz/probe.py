@@ -37,14 +37,17 @@ def probe(name: str) -> Operator:
     """Raises OpvetError for an operator that cannot be woven in."""
     module, _, attribute = name.partition(":")
     function = load(name)
-    arguments, writes = _arguments(name, function)
-    if not writes:
+    arguments, declared = _arguments(name, function)
+    if not declared:
         raise OpvetError(f"{name} takes no tensor. {_HINT}")
 
-    def attempt(rows: int) -> tuple[Any, list[torch.Tensor]]:
+    def inputs(rows: int) -> list[torch.Tensor]:
         generator = torch.Generator().manual_seed(0)
-        tensors = [torch.rand(rows, SIDE, generator=generator) for _ in writes]
-        spelled = arguments.format(*(f"tensors[{n}]" for n in range(len(writes))))
+        return [torch.rand(rows, SIDE, generator=generator) for _ in declared]
+
+    def attempt(rows: int) -> tuple[Any, list[torch.Tensor]]:
+        tensors = inputs(rows)
+        spelled = arguments.format(*(f"tensors[{n}]" for n in range(len(tensors))))
         return eval(f"function({spelled})", {"function": function, "tensors": tensors}), tensors
 
     try:
@@ -65,7 +68,10 @@ def probe(name: str) -> Operator:
         name=name,
         imports=("import sys", f"sys.path.append({str(Path.cwd())!r})", f"import {module} as ops"),
         call=f"ops.{attribute}({arguments})",
-        writes=tuple(writes),
+        writes=tuple(
+            not torch.equal(before, after) if write is None else write
+            for write, before, after in zip(declared, inputs(SIDE), first[1], strict=True)
+        ),
         result=pick,
         elementwise=all(
             t is not None and t.shape == (rows, SIDE) and t.dtype == torch.float32
@@ -91,8 +97,8 @@ def _first_tensor(result: object) -> tuple[str | None, torch.Tensor | None]:
     return None, None
 
 
-def _arguments(name: str, function: Any) -> tuple[str, list[bool]]:
-    """The arguments with a {} for each tensor, and whether each tensor is declared written."""
+def _arguments(name: str, function: Any) -> tuple[str, list[bool | None]]:
+    """The arguments with a {} for each tensor, and whether a schema declares a write to each."""
     if isinstance(function, torch.library.CustomOpDef):
         function = _torch_private.attribute(function, "_opoverload")
     if isinstance(function, _torch_private.OpOverloadPacket):
@@ -103,8 +109,9 @@ def _arguments(name: str, function: Any) -> tuple[str, list[bool]]:
         except ValueError as error:
             raise OpvetError(f"{name} has no signature. {_HINT}") from error
         count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-        return ", ".join(["{}"] * count), [False] * count
-    spelled, writes = [], []
+        return ", ".join(["{}"] * count), [None] * count
+    spelled = []
+    writes: list[bool | None] = []
     for argument in _torch_private.attribute(function, "_schema").arguments:
         if argument.has_default_value():
             continue

@@ -75,7 +75,7 @@ class Operator:
     name: str  # As the user gave it.
     imports: tuple[str, ...]
     call: str  # With a {} for each tensor.
-    writes: tuple[bool, ...]  # For each tensor, whether the schema declares a write.
+    writes: tuple[bool, ...]  # For each tensor: as the schema declares, or else as observed.
     result: str | None  # What follows the call to pick a tensor from its result, if it has one.
     elementwise: bool  # That tensor is like the first argument.
     any_rows: bool  # It also takes other numbers of rows.

@@ -32,6 +32,11 @@ _DIFFERENCES = {
 }
 _PLACES = {"gradients": " backward", "alone": " alone", "swap": " swap"}
 _DETAIL_LENGTH = 200
+# Parts of a message that would crowd out the rest, or that name the worker's temporary file.
+_ASIDES = re.compile(
+    r"Tensor-likes are not close!|Greatest relative.*|\(up to \S+ allowed\)"
+    r"|(?s:(While executing|Original traceback|from user code|Set TORCHDYNAMO).*)"
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ def refusal(raised: Raised) -> Refusal | None:
 
 def of_exception(script: Script, raised: Raised) -> Symptom:
     label = script.lines[raised.line - 1][0]
-    detail = " ".join(raised.message.split())[:_DETAIL_LENGTH]
+    detail = " ".join(_ASIDES.sub("", raised.message).split())[:_DETAIL_LENGTH]
     if raised.compared and label in _DIFFERENCES:
         what, message = _DIFFERENCES[label]
         return Symptom("stage-mismatch", f"{script.stage}: {what}", message, detail, label)
