@@ -53,17 +53,17 @@ def run(options: argparse.Namespace) -> int:
         root=triage.configuration.root,
     )
     _set_scope(triage, options, report)
-    report = triage.sift(report)
     *undecided, summary = report.results
-    if options.strict and report.findings:
-        summary = dataclasses.replace(summary, status="failed")
+    kept = Report(triage.sift(report).findings, [], options.strict)
+    if summary.status != "skipped":
+        summary = dataclasses.replace(summary, status="passed" if kept.ok else "failed")
     # As skipped: --strict is about warnings, and no edit need make a count decidable.
     listed = [
         dataclasses.replace(result, status="skipped", detail=f"not decided: {result.detail}")
         for result in undecided
         if options.verbose or reporter.destination.format != "text"
     ]
-    return reporter.finish(Report(report.findings, [*listed, summary], options.strict))
+    return reporter.finish(dataclasses.replace(kept, results=[*listed, summary]))
 
 
 def _set_scope(triage: Triage, options: argparse.Namespace, report: Report) -> None:
@@ -90,6 +90,7 @@ def _set_scope(triage: Triage, options: argparse.Namespace, report: Report) -> N
             return False
         return (
             command == "lint"
+            and "unread-source" not in options.ignore  # Or a file may have gone unread unnoticed.
             and all(within(path, named) for path in earlier or [entry.path or "."])
             and entry.code not in unasked
             and not within(entry.path or ".", unread)

@@ -31,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, description=summary)
+        # An abbreviation that works today would break when a flag is added.
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if arguments[:1] == [name]:
             command = importlib.import_module(f"opvet._cli.{name}")
             command.add_arguments(subparser)
@@ -39,13 +40,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = command.run(options)
     except OpvetError as error:
-        lines = map(printable, f"opvet {options.command}: {error}".split("\n"))
-        print(*lines, sep="\n", file=sys.stderr)
+        _complain(f"opvet {options.command}: {error}")
         return _COULD_NOT_RUN
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception:
         # Python's own status for an uncaught exception is 1, which here means findings.
-        traceback.print_exc()
+        _complain(traceback.format_exc().rstrip())
         return _COULD_NOT_RUN
     return status
+
+
+def _complain(text: str) -> None:
+    print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr)

@@ -76,6 +76,8 @@ def _table_in(file: Path) -> Any:
 
 
 def _configuration(table: Any, root: Path) -> Configuration:
+    if isinstance(table, dict) and "exclude" in table:
+        raise _Mistake("", "'exclude' belongs in [tool.opvet.lint]")
     _check_keys("", table, ("ignore", "known", "lint"))
     _check_keys(".lint", lint := table.get("lint", {}), ("exclude",))
     if not isinstance(ignores := table.get("ignore", []), list):
@@ -118,6 +120,11 @@ def _patterns(key: str, value: Any) -> list[str]:
     # git itself matches nothing with "./", which is never what was meant.
     patterns = [text[1:] if text.startswith("./") else text for text in _strings(key, value)]
     for pattern in patterns:
+        # Either would match nothing, and say nothing.
+        if re.search(r"\\\w", pattern):
+            raise _Mistake(key, f"write '/' between folders, not '\\' as in {pattern!r}")
+        if ".." in pattern.split("/"):
+            raise _Mistake(key, f"{pattern!r} leads out of the folder of this file")
         try:
             _spec([pattern])
         except (ValueError, re.error):

@@ -44,6 +44,7 @@ class Destination:
         try:
             self.file.write_text(text + "\n", "utf-8")
         except OSError as error:
+            show(text_format.render(report, table), sys.stderr)  # It may have taken hours.
             raise OpvetError(f"cannot write the report to {self.file}: {error.strerror}") from error
         show(f"{text_format.summary(report)}; see {printable(str(self.file))}", sys.stderr)
 

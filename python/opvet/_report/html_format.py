@@ -1,16 +1,18 @@
 """The report as one HTML page that loads nothing else."""
 
 import base64
+import functools
 import hashlib
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+from markdown_it import MarkdownIt
 
 from opvet._model import catalogue
-from opvet._model.finding import ErrorMap, printable
+from opvet._model.finding import ErrorMap, Finding, printable
 from opvet._model.result import Result
 from opvet._report import text_format
 from opvet._report.report import Report
@@ -25,40 +27,23 @@ _DECADES = 3
 @dataclass
 class _Row:
     subject: str
-    cells: defaultdict[str, list[Result]] = field(default_factory=lambda: defaultdict(list))
-    findings: list[int] = field(default_factory=list)  # Their numbers on the page.
+    cells: defaultdict[str, list[Result]]  # By check, the worst first.
+    findings: list[int]  # Their numbers on the page.
 
     @property
-    def rank(self) -> int:
-        return min(_rank(result) for results in self.cells.values() for result in results)
+    def calm(self) -> bool:
+        return all(results[0].status in ("passed", "skipped") for results in self.cells.values())
 
 
 def render(report: Report) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"heat": _heat, "percent": _percent, "peak": _peak}
     script = (_TEMPLATES / "filter.js").read_text("utf-8")
     findings = sorted(report.findings, key=lambda finding: finding.severity)
-    rows: dict[str, _Row] = {}
-    for result in sorted(report.results, key=_rank):
-        rows.setdefault(result.subject, _Row(result.subject)).cells[result.check].append(result)
-    for number, finding in enumerate(findings, start=1):
-        # A sweep has a row for each dtype, as in "add in float32", and findings by the operator.
-        for subject, row in rows.items():
-            if finding.subject in (subject, subject.rpartition(" in ")[0]):
-                row.findings.append(number)
     checks = list(dict.fromkeys(result.check for result in report.results))
-    page = environment.get_template("report.html").render(
+    page = _template().render(
         report=report,
         summary=text_format.summary(report),
         findings=findings,
-        rows=list(rows.values()),
+        rows=_rows(report.results, findings),
         checks=checks,
         statuses=_WORST_FIRST,
         tally=Counter((result.check, result.status) for result in report.results),
@@ -69,8 +54,33 @@ def render(report: Report) -> str:
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
-def _rank(result: Result) -> int:
-    return _WORST_FIRST.index(result.status)
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"heat": _heat, "percent": _percent, "peak": _peak}
+    environment.filters["markdown"] = MarkdownIt(options_update={"html": False}).render
+    return environment.get_template("report.html")
+
+
+def _rows(results: list[Result], findings: list[Finding]) -> list[_Row]:
+    numbers: defaultdict[str, list[int]] = defaultdict(list)
+    for number, finding in enumerate(findings, start=1):
+        numbers[finding.subject].append(number)
+    rows: dict[str, _Row] = {}
+    for result in sorted(results, key=lambda result: _WORST_FIRST.index(result.status)):
+        if (subject := result.subject) not in rows:
+            # A sweep has a row for each dtype, as in "add in float32", and findings by operator.
+            linked = numbers[subject] or numbers[subject.rpartition(" in ")[0]]
+            rows[subject] = _Row(subject, defaultdict(list), linked)
+        rows[subject].cells[result.check].append(result)
+    return list(rows.values())
 
 
 def _heat(error: float) -> str:

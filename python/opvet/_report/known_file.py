@@ -114,6 +114,8 @@ def _document(path: Path) -> dict[str, Any]:
         )
     if not isinstance(document.get("findings"), list):
         raise OpvetError(shape)
+    if "results" in document:
+        raise OpvetError(f"{path} is a report; --update-known makes a known-findings file")
     for number, item in enumerate(document["findings"], start=1):
         if problem := _problem_with(item):
             raise OpvetError(f"{path}, entry {number}: {problem}")

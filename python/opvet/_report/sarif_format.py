@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import urllib.parse
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,12 @@ def render(report: Report) -> str:
             {"level": level, "message": _message([text])} for level, text in notices
         ],
     }
+    anchored: Counter[str] = Counter()
     run = {
         "tool": {"driver": {"name": "opvet", "rules": list(map(_rule, codes))}},
         "invocations": [invocation],
         "columnKind": "unicodeCodePoints",
-        "results": [_result(f, codes.index(f.code), top) for f in report.findings],
+        "results": [_result(f, codes.index(f.code), top, anchored) for f in report.findings],
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2)
 
@@ -58,7 +60,7 @@ def _rule(code: str) -> dict[str, Any]:
     }
 
 
-def _result(finding: Finding, rule_index: int, top: Path) -> dict[str, Any]:
+def _result(finding: Finding, rule_index: int, top: Path, anchored: Counter[str]) -> dict[str, Any]:
     lines = [f"{finding.subject}: {finding.message}"]
     lines += [f"{label}: {text}" for label, text in finding.evidence()]
     result: dict[str, Any] = {
@@ -75,10 +77,9 @@ def _result(finding: Finding, rule_index: int, top: Path) -> dict[str, Any]:
         uri, region = _ANCHOR, {"startLine": 1}
         lines += [f"at: {where}"] if where else []
         # GitHub tells alerts apart by this. Its own is a hash of the line, which these all share.
-        when = dict(finding.notes).get("when")
-        identity = ascii((finding.subject, finding.argument, when)).encode()
-        line_hash = hashlib.sha256(identity).hexdigest()[:16]
-        result["partialFingerprints"] = {"primaryLocationLineHash": f"{line_hash}:1"}
+        identity = ascii((finding.code, finding.subject, finding.argument))
+        anchored[digest := hashlib.sha256(identity.encode()).hexdigest()[:16]] += 1
+        result["partialFingerprints"] = {"primaryLocationLineHash": f"{digest}:{anchored[digest]}"}
     place = {
         "physicalLocation": {"artifactLocation": {"uri": uri}, "region": region},
         "logicalLocations": [{"name": printable(finding.subject)}],

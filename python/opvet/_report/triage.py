@@ -60,6 +60,7 @@ class Triage:
         self._matched: set[Entry] = set()
         self._waived: list[Waiver] = []
         self._added: list[Entry] = []
+        self._new: list[Waiver] = []  # Known only once the update has been written.
         self.changes: list[str] = []  # After `conclude`: lines that tell what an update did.
 
     def sift(
@@ -105,17 +106,30 @@ class Triage:
             self._examined.update(dict.fromkeys(filter(predicate, entries)))
 
     def conclude(self, report: Report) -> Report:
-        """Adds the waivers, and a warning for each stale entry. An update writes the file now."""
+        """Adds the waivers, and a warning for each stale entry. An update writes the file now.
+
+        If that fails, the report is incomplete, says why, and has the new findings back.
+        """
         stale = [entry for entry in self._examined if entry not in self._matched]
-        warnings = []
-        if self.updating and self.file:
-            known_file.update(self.file, self._added, set(stale))
-            self.changes = [f"removed {e.code} of {e.subject} ({e.reason})" for e in stale]
-            self.changes.append(f"{self._shown()}: {len(self._added)} added, {len(stale)} removed")
-        else:
+        report = dataclasses.replace(report, waived=list(self._waived))
+        if not (self.updating and self.file):
             warnings = [w for w in map(self._stale_warning, stale) if not self._ignored(w, None)]
-        findings = [*report.findings, *warnings]
-        return dataclasses.replace(report, findings=findings, waived=list(self._waived))
+            return dataclasses.replace(report, findings=[*report.findings, *warnings])
+        try:
+            known_file.update(self.file, self._added, set(stale))
+        except OpvetError as error:
+            return dataclasses.replace(
+                report,
+                findings=[*report.findings, *(waiver.finding for waiver in self._new)],
+                waived=[waiver for waiver in self._waived if waiver not in self._new],
+                incomplete=str(error),
+            )
+        self.changes = [
+            *(f"added {entry.code} of {entry.subject}" for entry in self._added),
+            *(f"removed {entry.code} of {entry.subject} ({entry.reason})" for entry in stale),
+            f"{self._shown()}: {len(self._added)} added, {len(stale)} removed",
+        ]
+        return report
 
     def spelt(self, path: str | Path) -> str:
         """`path` as an entry has it: from the folder of the known-findings file."""
@@ -153,7 +167,8 @@ class Triage:
         if entry not in self._matched:
             self._added.append(entry)
             self._matched.add(entry)
-        return Waiver(finding, "known", entry.reason)
+        self._new.append(waiver := Waiver(finding, "known", entry.reason))
+        return waiver
 
     def _ignored(self, finding: Finding, file: Path | None) -> Waiver | None:
         for ignore in self.configuration.ignores:
