@@ -36,6 +36,8 @@ NAMES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "disable_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "mode_count": "torch._C:_len_torch_dispatch_stack",
     # autograd.Function.
     "BackwardCFunction": "torch.autograd.function:BackwardCFunction",
@@ -48,6 +50,7 @@ NAMES = {
     "torch_function_all_disabled": "torch._C:_is_torch_function_all_disabled",
     # Tensors.
     "lazy_clone": "torch:_lazy_clone",
+    "is_zero": "torch:_is_zerotensor",
     "is_cow_tensor": "torch._C:_is_cow_tensor",
     "preserve_version": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "neg_view": "torch:_neg_view",

@@ -36,6 +36,16 @@ def test_a_recurrent_layer(kind):
     assert_matches_eager(opvet.backward_graph(layer, (leaf(5, 2, 3),)), layer, leaf(5, 2, 3))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+def test_a_kernel_sees_which_arguments_require_grad():
+    """Otherwise this one leaves out the positions of the maxima, which its backward reads."""
+
+    def fn(x):
+        return torch.sparse.mm(torch.ones(2, 3).to_sparse_csr(), x, "amax")
+
+    assert_matches_eager(opvet.backward_graph(fn, (leaf(3, 4),)), fn, leaf(3, 4))
+
+
 STEPS = [
     lambda a, b: a * b,
     lambda a, b: a.tanh() + b.detach(),
@@ -89,6 +99,8 @@ def test_a_function_that_takes_a_gradient_is_differentiated_again(dynamic):
         lambda x: x * torch.tensor([1.0, 2.0, 3.0]).add_(1),
         lambda x: x.flatten().view(3, 2).as_strided((2,), (2,), 1),
         lambda x: functional.embedding(torch.tensor([1, 1]), x, sparse=True),
+        lambda x: x.sgn(),
+        lambda x: torch.func.jvp(lambda a: a.sin() * x, (x,), (x,))[1],
         lambda x: x,
     ],
 )

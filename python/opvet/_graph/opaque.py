@@ -94,7 +94,7 @@ class Opaque:
             parts = self.invoke(*self.rebuild(iter(arguments))).parts()
         if pattern(arguments, parts) != self.pattern:
             raise NotCovered(f"{self.name} returned or saved other tensors than in the trace")
-        return [p.detach() if isinstance(p, Tensor) and p.requires_grad else p for p in parts]
+        return parts
 
 
 class Forward(Opaque):

@@ -1,6 +1,6 @@
 """What a trace leaves behind: a torch.fx graph, with notes on its nodes. It holds no activation."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -67,7 +67,9 @@ class Note:
     phase: Phase
     op: str | None = None
     opaque: bool = False
-    grad_mode: bool = False  # Kernels ask: without it, oneDNN's LSTM keeps nothing for backward.
+    # Kernels ask about these two, and otherwise keep nothing for backward: LSTM's, sparse.mm's.
+    grad_mode: bool = False
+    requires_grad: Collection[fx.Node] = ()  # Among the arguments.
     results: list[fx.Node] = field(default_factory=list)  # The tensors that the op makes or writes.
     layout: Layout | None = None  # If the node is a tensor.
     label: str = ""  # What to call that tensor, if it is a placeholder or is verified.

@@ -126,6 +126,8 @@ class Recorder(_torch_private.TorchDispatchMode):  # type: ignore[name-defined,m
                 tape.constant(tensors[0], tensors[0].clone(), captured=False)
             node = tape.emit(op, *args, **kwargs)
             note(node).grad_mode = torch.is_grad_enabled()
+            if not written and not op.is_view:
+                note(node).requires_grad = {tape.node_of(t) for t in tensors if t.requires_grad}
             self.mark_written(written)
         with self.running(leaves, random=traits.random):
             result, borrowed = self._result(op, lambda: op(*args, **kwargs), tensors)
@@ -186,7 +188,8 @@ class Recorder(_torch_private.TorchDispatchMode):  # type: ignore[name-defined,m
         logged = self.log[op].popleft() if self.log.get(op) else None
         if self.symbols is None or logged is None or getattr(op, "is_view", False):
             return call(), False
-        with contextlib.suppress(RuntimeError):  # No fake kernel, or sizes that depend on data.
+        # There may be no fake kernel, or sizes that depend on data.
+        with contextlib.suppress(RuntimeError), _torch_private.python_dispatcher():
             leaves = leaves_of(result := call())
             sizes = [size for tensor in tensors_among(leaves) for size in tensor.shape]
             if self.symbols.knows([*leaves, *sizes]):

@@ -1,11 +1,12 @@
 """Runs a program on other tensors, and stops wherever the trace's assumptions fail."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from opvet import _torch_private
 from opvet._graph import autocast, seeds
 from opvet._graph.errors import NotCovered
 from opvet._graph.program import Branches, Layout, Program, note, sharing
@@ -100,11 +101,10 @@ class _Interpreter(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         state = self._state
         if node.op == "output":
-            return self._arguments(node)[0][0]
+            return self._arguments(node, ())[0][0]
         about = note(node)
         if node.op == "call_function":
-            with torch.set_grad_enabled(about.grad_mode):
-                value = self._call(node.target, *self._arguments(node))
+            value = self._call(node)
         elif node.op == "get_attr":
             value = state.constants[int(str(node.target))]
         else:
@@ -128,18 +128,28 @@ class _Interpreter(fx.Interpreter):
                 )
         return value
 
-    def _arguments(self, node: fx.Node) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    def _arguments(
+        self, node: fx.Node, requires_grad: Collection[fx.Node]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
         def fetch(value: Any) -> Any:
-            is_node = isinstance(value, fx.Node)
-            return self.env[value] if is_node else self._state.sizes.evaluate(value)
+            if not isinstance(value, fx.Node):
+                return self._state.sizes.evaluate(value)
+            found = self.env[value]
+            return found.detach().requires_grad_() if value in requires_grad else found
 
         return fx.node.map_aggregate((node.args, node.kwargs), fetch)
 
-    def _call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _call(self, node: fx.Node) -> Any:
+        about, target = note(node), node.target
+        assert callable(target)
+        args, kwargs = self._arguments(node, about.requires_grad)
         if isinstance(target, Branches):
             predicate, *operands = args
             return _Interpreter(target.graphs[not predicate], self._state, operands).run()
-        return target(*args, **kwargs)
+        if not isinstance(target, _torch_private.OpOverload):
+            return target(*args, **kwargs)
+        with _torch_private.below_autograd(), torch.set_grad_enabled(about.grad_mode):
+            return target(*args, **kwargs)
 
 
 def same_value(one: Any, other: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
+from opvet import _torch_private
 from opvet._graph import sizes
 from opvet._graph.errors import Untraceable, user_line
 from opvet._graph.program import Layout, Note, Phase, Program, note, storage_of
@@ -97,7 +98,8 @@ class Tape:
         memory = None
         if (storage := storage_of(tensor)) is not None:
             if (memory := self._memories.get(id(storage))) is None:
-                watched = self.real and is_plain(tensor)
+                # Autograd's lazy zeros have a storage without memory, which cannot be marked.
+                watched = self.real and is_plain(tensor) and not _torch_private.is_zero(tensor)
                 wire = Wire(storage, kept_alive=not captured) if watched else None
                 memory = self._memories[id(storage)] = Memory(storage, wire, node, captured)
                 self.arm([memory])
