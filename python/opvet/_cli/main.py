@@ -5,6 +5,7 @@ import importlib
 import sys
 import traceback
 from collections.abc import Sequence
+from types import ModuleType
 
 from opvet._model.errors import OpvetError
 from opvet._model.finding import printable
@@ -25,20 +26,9 @@ _INTERRUPTED = 130  # 128 + SIGINT, as a shell reports it.
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 clean, 1 findings that fail, 2 could not run."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        prog="opvet", description="Checks that PyTorch operators keep their promises."
-    )
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
-        # An abbreviation that works today would break when a flag is added.
-        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if arguments[:1] == [name]:
-            command = importlib.import_module(f"opvet._cli.{name}")
-            command.add_arguments(subparser)
-    options = parser.parse_args(arguments)
+    options = parse(sys.argv[1:] if argv is None else argv)
     try:
-        status: int = command.run(options)
+        status: int = _command(options.command).run(options)
     except OpvetError as error:
         _complain(f"opvet {options.command}: {error}")
         return _COULD_NOT_RUN
@@ -49,6 +39,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain(traceback.format_exc().rstrip())
         return _COULD_NOT_RUN
     return status
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="opvet", description="Checks that PyTorch operators keep their promises."
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        # An abbreviation that works today would break when a flag is added.
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in arguments[:1]:
+            _command(name).add_arguments(subparser)
+    return parser.parse_args(arguments)
+
+
+def _command(name: str) -> ModuleType:
+    return importlib.import_module(f"opvet._cli.{name}")
 
 
 def _complain(text: str) -> None:
