@@ -8,7 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from opvet import _native
-from opvet._checks.memory_pass import Allocation, Bench, Pass
+from opvet._checks.memory.passes import Allocation, Bench, Pass
 from opvet._numerics.difference import Difference, difference
 from opvet._subject.copies import is_plain
 from opvet._subject.guard import ZEROS, Part, Poison

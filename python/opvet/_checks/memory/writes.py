@@ -1,6 +1,6 @@
 """Confirms a write that missed its buffer, and puts it into words."""
 
-from opvet._checks.memory_pass import Allocation, Bench, Breach
+from opvet._checks.memory.passes import Allocation, Bench, Breach
 from opvet._checks.trial import counted
 from opvet._model.finding import Finding
 from opvet._subject.guard import Part, Poison

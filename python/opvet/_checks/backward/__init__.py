@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from opvet._checks import backward_graph, backward_returns, backward_saved, comparing
+from opvet._checks import comparing
+from opvet._checks.backward import links, returns, saved
 from opvet._checks.baseline import (
     Answer,
     Baseline,
@@ -35,7 +36,7 @@ def run(trial: Trial) -> Outcome:
             findings += _with_frozen_inputs(trial, example)
         if not trial.sample.differentiable:
             return Outcome("skipped", "no input requires grad", tuple(findings))
-        findings = findings or list(backward_graph.cut_results(trial))
+        findings = findings or list(links.cut_results(trial))
         if not trial.observation.run.differentiable:
             return Outcome("skipped", "no result requires grad", tuple(findings))
         return _contract(trial, findings)
@@ -47,22 +48,22 @@ def _contract(trial: Trial, findings: list[Finding]) -> Outcome:
     cotangents = trial.baseline.cotangents()
     with recording() as seen:
         run = trial.subject.run(trial.sample)
-        visible = Snapshot(backward_saved.visible_tensors(run, cotangents))
-        versions = backward_saved.versions(visible.tensors)
+        visible = Snapshot(saved.visible_tensors(run, cotangents))
+        versions = saved.versions(visible.tensors)
         gradients = run.backward(cotangents, list(trial.sample.differentiable))
     calls = [call for call in seen.calls if call.kind == "backward" and not call.builtin]
     covered = f"{counted(len(calls), 'custom backward')} watched; nothing written"
 
     steps = [
-        backward_saved.writes(trial, calls, visible, versions),
-        backward_graph.without_formula(trial, run, gradients),
-        backward_returns.missing(trial, calls, gradients),
-        backward_returns.malformed(calls),
+        saved.writes(trial, calls, visible, versions),
+        links.without_formula(trial, run, gradients),
+        returns.missing(trial, calls, gradients),
+        returns.malformed(calls),
     ]
     if trial.variation is None or trial.variation.name in _OTHER_BRANCHES:
-        steps.append(backward_saved.second_backward(trial))
-        if backward_graph.has_custom_node(run):
-            steps.append(backward_saved.unversioned(trial))
+        steps.append(saved.second_backward(trial))
+        if links.has_custom_node(run):
+            steps.append(saved.unversioned(trial))
             covered += "; what it keeps is under the version check"
     # After an error, what the later steps find is likely to be its consequence.
     for step in steps:

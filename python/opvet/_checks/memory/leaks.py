@@ -12,7 +12,7 @@ from torch.autograd.function import FunctionCtx
 
 from opvet import _torch_private
 from opvet._checks.baseline import backward_answer
-from opvet._checks.memory_pass import Bench
+from opvet._checks.memory.passes import Bench
 from opvet._checks.trial import Trial, counted
 from opvet._hooks import tree
 from opvet._model.finding import Finding, Severity

@@ -21,7 +21,7 @@ from opvet._subject.guard import Part, Poison
 from opvet._subject.subject import Raised
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
-_OPVET = str(Path(__file__).parents[1]) + "/"
+_OPVET = str(Path(__file__).parents[2]) + "/"
 
 
 @dataclass(frozen=True)

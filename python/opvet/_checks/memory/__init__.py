@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from opvet._checks import memory_leaks, memory_writes
-from opvet._checks.memory_pass import Bench
-from opvet._checks.memory_reads import Comparison
-from opvet._checks.memory_wording import dependence_finding, is_pytorchs_own
+from opvet._checks.memory import leaks, writes
+from opvet._checks.memory.passes import Bench
+from opvet._checks.memory.reads import Comparison
+from opvet._checks.memory.verdicts import dependence_finding, is_pytorchs_own
 from opvet._checks.trial import Outcome, Trial, counted, with_note
 from opvet._model.finding import Finding
 from opvet._subject import guard
@@ -64,7 +64,7 @@ def run(trial: Trial) -> Outcome:
     worth_measuring = not trial.variation or (keeps_memory and not known.keeps_memory)
     known.keeps_memory |= keeps_memory
     if worth_measuring and not findings and not is_pytorchs_own(trial):
-        findings += filter(None, [memory_leaks.leak(bench)])
+        findings += filter(None, [leaks.leak(bench)])
         covered += "; no leak" * (not findings)
     return Outcome.of(findings, f"fences intact; {covered}", doubts)
 
@@ -81,14 +81,14 @@ def _stray_accesses(
     bench: Bench, known: _Known, comparison: Comparison, breached_on_zeros: bool
 ) -> Iterator[Finding]:
     """Ends at the first error: whatever follows is likely to be its consequence."""
-    if breached_on_zeros and (finding := memory_writes.confirmed(bench, ZEROS)):
+    if breached_on_zeros and (finding := writes.confirmed(bench, ZEROS)):
         yield finding
         return
     trial = bench.trial
     excused = set(known.excused) if trial.variation else known.excused
     for poison in _poisons(trial):
         poisoned = bench.run(poison)
-        if poisoned.breaches and (finding := memory_writes.confirmed(bench, poison)):
+        if poisoned.breaches and (finding := writes.confirmed(bench, poison)):
             yield finding
             return
         while found := comparison.dependence(poison, poisoned, excused):

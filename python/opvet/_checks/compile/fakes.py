@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opvet import _torch_private
-from opvet._checks.compile_calls import OperatorCall, aliases_among, leaves_of
+from opvet._checks.compile.operator_calls import OperatorCall, aliases_among, leaves_of
 from opvet._checks.trial import counted
 from opvet._checks.wording import raise_site
 from opvet._hooks.sources import location_of, operator_location

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from opvet._checks import compile_calls
-from opvet._checks.compile_calls import OperatorCall
-from opvet._checks.compile_fakes import Unchecked, fake_finding
-from opvet._checks.compile_graph import GraphCheck
+from opvet._checks.compile import operator_calls
+from opvet._checks.compile.fakes import Unchecked, fake_finding
+from opvet._checks.compile.graph import GraphCheck
+from opvet._checks.compile.operator_calls import OperatorCall
 from opvet._checks.trial import Outcome, Trial, counted
 from opvet._model.finding import Finding
 from opvet._subject.copies import is_plain
@@ -36,13 +36,13 @@ _known: weakref.WeakKeyDictionary[Subject, _Known] = weakref.WeakKeyDictionary()
 
 def run(trial: Trial) -> Outcome:
     known = _known.setdefault(trial.subject, _Known())
-    known.operators |= compile_calls.custom_operators(trial.observation.calls)
+    known.operators |= operator_calls.custom_operators(trial.observation.calls)
     if not known.backward_seen and trial.observation.run.differentiable:
-        known.operators |= compile_calls.custom_operators_with_backward(trial)
+        known.operators |= operator_calls.custom_operators_with_backward(trial)
         known.backward_seen = True
     wanted = known.operators - known.without_fake
     try:
-        calls = compile_calls.outermost_calls(trial, wanted) if wanted else []
+        calls = operator_calls.outermost_calls(trial, wanted) if wanted else []
     except ForwardRaised as raised:
         return Outcome("inconclusive", f"under a dispatch mode it raises {raised}")
     if not calls:

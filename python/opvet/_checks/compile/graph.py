@@ -8,8 +8,8 @@ from torch import Tensor
 
 from opvet import _torch_private
 from opvet._checks.baseline import Baseline, Disagreement
-from opvet._checks.compile_calls import OperatorCall
-from opvet._checks.compile_fakes import Unchecked, tracing
+from opvet._checks.compile.fakes import Unchecked, tracing
+from opvet._checks.compile.operator_calls import OperatorCall
 from opvet._checks.trial import Trial
 from opvet._checks.wording import raise_site
 from opvet._hooks import tree

@@ -2,8 +2,8 @@
 
 import torch
 
-from opvet._checks.memory_reads import RAISES, Dependence
-from opvet._checks.memory_writes import quoted
+from opvet._checks.memory.reads import RAISES, Dependence
+from opvet._checks.memory.writes import quoted
 from opvet._checks.trial import Trial, counted
 from opvet._hooks import tree
 from opvet._model.finding import Finding

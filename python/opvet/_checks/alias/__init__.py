@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from opvet._checks import alias_twice
+from opvet._checks.alias import twice
 from opvet._checks.trial import Outcome, Trial, counted
 from opvet._hooks import tree
 from opvet._hooks.records import Footprint, Snapshot
@@ -18,7 +18,7 @@ _TORCHS_VERDICT = "may not alias any inputs to this custom operator"
 
 def run(trial: Trial) -> Outcome:
     if trial.variation and trial.variation.twice:
-        return alias_twice.run(trial, *trial.variation.twice)
+        return twice.run(trial, *trial.variation.twice)
     seen = trial.observation
     results = tree.tensors_in(seen.run.output, "result")
     unreadable = [

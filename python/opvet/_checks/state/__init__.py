@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 from functools import partial
 
-from opvet._checks import comparing, state_caches, state_random
+from opvet._checks import comparing
 from opvet._checks.baseline import (
     Answer,
     Disagreement,
@@ -13,6 +13,7 @@ from opvet._checks.baseline import (
     cotangents_for,
     forward_answer,
 )
+from opvet._checks.state import caches, randomness
 from opvet._checks.trial import Outcome, Trial
 from opvet._hooks import tree
 from opvet._hooks.records import Snapshot
@@ -31,7 +32,7 @@ def run(trial: Trial) -> Outcome:
         return Outcome("inconclusive", "the same call gives different answers", (finding,))
     steps = [_interleaved(trial)]
     if trial.variation is None or trial.variation.name in _OTHER_BRANCHES:
-        steps = [state_random.findings(trial), *steps, state_caches.findings(trial)]
+        steps = [randomness.findings(trial), *steps, caches.findings(trial)]
     findings: list[Finding] = []
     for step in steps:
         if all(finding.severity == "warning" for finding in findings):
@@ -81,7 +82,7 @@ def _accumulates(trial: Trial, found: Disagreement, answer: Answer) -> bool:
 
 
 def _interleaved(trial: Trial) -> Iterator[Finding]:
-    """Another call comes between a forward and its backward, as in any model that shares a layer."""
+    """Another call comes between a forward and its backward, as when a model shares a layer."""
     baseline, partner = trial.baseline, _partner(trial)
     try:
         if finding := _overwritten(trial, partner):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from opvet._checks.backward_graph import sloped_results
+from opvet._checks.backward.links import sloped_results
 from opvet._checks.trial import Trial
 from opvet._hooks.records import Call, Slot
 from opvet._model.finding import Finding
