@@ -187,3 +187,33 @@ def test_module_is_left_as_it_was(check):
         assert not report.findings, report
         assert all(parameter.grad is None for parameter in module.parameters())
         assert module[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_saturated_softmax_is_no_fault(check, seed):
+    generator = torch.Generator().manual_seed(seed)
+    logits = torch.randn(4, 3, generator=generator) + torch.tensor([45.0, 0, 0])
+    values = torch.randn(3, 2, generator=generator)
+    report = check(lambda x, v: x.softmax(-1) @ v, logits.requires_grad_(), values.requires_grad_())
+    assert not report.findings, report
+
+
+@pytest.mark.parametrize("fault", ["a second derivative", "forward mode"])
+def test_saturation_excuses_no_fault_that_shows_at_smaller_inputs(check, fault):
+    class Op(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.slope = -(-x).exp()
+            return (-x).exp()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * (ctx.slope if "second" in fault else -(-ctx.saved_tensors[0]).exp())
+
+        @staticmethod
+        def jvp(ctx, d):
+            return d * ctx.slope * (2 if "forward" in fault else 1)
+
+    report = check(Op, (randn(16).detach() + 40).requires_grad_())
+    assert [finding.message for finding in report.findings] == [f"{fault} gives a wrong answer"]

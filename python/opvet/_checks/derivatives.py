@@ -2,19 +2,20 @@
 
 import dataclasses
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from opvet._checks import saturation
 from opvet._checks.trial import Trial
 from opvet._model.finding import Finding
 from opvet._numerics import precision, symmetry
 from opvet._numerics.confirmation import Mismatch
 from opvet._numerics.nearby import jiggled
 from opvet._numerics.probe import Evaluation, Function, Prober
-from opvet._numerics.reading import hits
+from opvet._numerics.reading import Reading, hits
 from opvet._numerics.spike import find_spike
 from opvet._numerics.survey import Agreement, Undecided, Verdict, survey
 from opvet._subject.differentiable import evaluate, with_values
@@ -82,6 +83,8 @@ class Derivative:
             self.prober = self.prober_for(self.function(self.trial.sample))
             verdict = survey(self.prober, self.shapes)
             self.caveat = " (among symmetric matrices)"
+        if isinstance(verdict, Mismatch) and self._is_saturated(verdict):
+            return Undecided(saturation.REASON)
         if isinstance(verdict, Mismatch) and self._is_rounding_of_others(verdict):
             return Undecided("the slope is a rounding error that the other inputs decide")
         if isinstance(verdict, Mismatch) and self._forward_misleads(verdict):
@@ -90,6 +93,17 @@ class Derivative:
                 "gradient is right"
             )
         return verdict
+
+    def _is_saturated(self, mismatch: Mismatch) -> bool:
+        """Whether the slope is far steeper at smaller inputs, and backward is right there."""
+        if not all(reading.faint for reading in mismatch.readings):
+            return False
+        sample, dice = saturation.shrunk(self.trial.sample), self.trial.dice("shrunk", self.name)
+        prober = Prober(self.function(sample), sample.values[self.name], self.coarsest, dice)
+        there = [r for _ in range(_LINES) if (r := prober.probe(mismatch.family, mismatch.rung))]
+        if not there or _slope(there) < saturation.STEEPER * _slope(mismatch.readings):
+            return False
+        return not isinstance(survey(prober, self.shapes), Mismatch)
 
     def _is_rounding_of_others(self, mismatch: Mismatch) -> bool:
         """Whether the disagreement is another one each time the other inputs move by a rounding.
@@ -160,6 +174,10 @@ class Derivative:
                 ("hint", "forward is smooth here: does backward treat zero or a tie specially?"),
             ),
         )
+
+
+def _slope(readings: Sequence[Reading]) -> float:
+    return statistics.median(reading.signal / reading.lever for reading in readings)
 
 
 def is_measurable(result: Tensor) -> bool:

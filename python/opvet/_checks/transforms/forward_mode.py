@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from opvet._checks import saturation
 from opvet._checks.baseline import backward_answer, gradient_key
 from opvet._checks.transforms.pure import Pure, Tensors, Undecidable
 from opvet._checks.wording import percent
@@ -16,6 +17,7 @@ from opvet._numerics import precision, symmetry
 from opvet._numerics.dice import Dice
 from opvet._numerics.nearby import is_movable, jiggled
 from opvet._subject.differentiable import with_values
+from opvet._subject.sample import Sample
 from opvet._subject.subject import ForwardRaised, Raised, blaming
 
 # (pure, inputs, tangents of some) -> tangents of the differentiable results
@@ -79,8 +81,7 @@ def _check(pure: Pure, transform: str, how: Jvp) -> Iterator[Finding]:
             sides = _sides(pushed, baseline.cotangents(), baseline.answer, tangents)
             judged |= math.isfinite(sides.size)
             if abs(sides.forward - sides.reverse) > allowance * sides.size:
-                draws = [_confirm(pure, how, choice, allowance, dice) for _ in range(_DRAWS)]
-                if len(found := [draw for draw in draws if draw]) >= _DRAWS_NEEDED:
+                if found := _confirm(pure, how, choice, allowance, dice):
                     yield _finding(pure, transform, choice, found)
                 break
     if not judged:
@@ -110,37 +111,54 @@ def _sides(
     return _Sides(forward, reverse, size, dropped=sizes[0] == 0)
 
 
-def _confirm(pure: Pure, how: Jvp, names: list[str], allowance: float, dice: Dice) -> _Sides | None:
-    """Off the example, whose kinks and ties the two modes may settle differently."""
+def _confirm(pure: Pure, how: Jvp, names: list[str], allowance: float, dice: Dice) -> list[_Sides]:
+    """The draws that disagree, if enough do."""
+    sample = pure.trial.sample
+    draws = [_draw(pure, sample, how, names, dice) for _ in range(_DRAWS)]
+    found = [draw[0] for draw in draws if draw and _apart(draw, allowance)]
+    if len(found) < _DRAWS_NEEDED:
+        return []
+    there = _draw(pure, saturation.shrunk(sample), how, names, dice)
+    steeper = there and there[0].size > saturation.STEEPER * min(sides.size for sides in found)
+    if steeper and not _apart(there, allowance):
+        raise Undecidable(saturation.REASON)
+    return found
+
+
+def _draw(pure: Pure, sample: Sample, how: Jvp, names: list[str], dice: Dice) -> list[_Sides]:
+    """Off the sample, whose kinks and ties the two modes may settle differently."""
     trial, baseline = pure.trial, pure.baseline
-    tangents = _tangents(trial.sample.tensors, names, dice)
+    tangents = _tangents(sample.tensors, names, dice)
     cotangents = {
         name: dice.normal(v) if is_movable(v) else v for name, v in baseline.cotangents().items()
     }
     found = []
     for multiple in _MULTIPLES:
-        moved = jiggled(trial.sample.differentiable, baseline.coarsest, dice)
+        moved = with_values(sample, jiggled(sample.differentiable, baseline.coarsest, dice))
         d, v = ({n: t * multiple for n, t in given.items()} for given in (tangents, cotangents))
         try:
-            run = trial.subject.run(with_values(trial.sample, moved))
+            run = trial.subject.run(moved)
             answer = backward_answer(run, {name: tensor.clone() for name, tensor in v.items()})
             with blaming(ForwardRaised):
-                inputs = pure.inputs(with_values(trial.sample, moved))
+                inputs = pure.inputs(moved)
                 pushed = how(pure, inputs, {name: tensor.clone() for name, tensor in d.items()})
         except Raised:
-            return None
+            return []
         sides, square = _sides(pushed, v, answer, d), multiple**2
         found.append(
             _Sides(
                 sides.forward / square, sides.reverse / square, sides.size / square, sides.dropped
             )
         )
+    return found
+
+
+def _apart(found: list[_Sides], allowance: float) -> bool:
     spread = sum(
         max(values) - min(values)
         for values in ([s.forward for s in found], [s.reverse for s in found])
     )
-    apart = all(abs(s.forward - s.reverse) > allowance * s.size + _SPREADS * spread for s in found)
-    return found[0] if apart else None
+    return all(abs(s.forward - s.reverse) > allowance * s.size + _SPREADS * spread for s in found)
 
 
 def _finding(pure: Pure, transform: str, names: list[str], found: list[_Sides]) -> Finding:

@@ -8,7 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from opvet._checks.baseline import Answer, gradient_key
+from opvet._checks.baseline import Answer, Baseline, gradient_key
 from opvet._checks.chance import depends_on_seed
 from opvet._checks.transforms.pure import Inapplicable, Pure, Undecidable
 from opvet._checks.wording import backward_failure
@@ -33,20 +33,30 @@ def autocast(pure: Pure) -> Iterator[Finding]:
     device = max(devices, key=lambda kind: kind != "cpu", default=None)
     if device is None or not torch.amp.is_autocast_available(device):
         raise Inapplicable
-    with torch.autocast(device, _AUTOCAST_DTYPE):
-        run = trial.subject.run(trial.sample)
-    cotangents = {
-        name: v.to(run.results[name].dtype) if name in run.results else v
-        for name, v in baseline.cotangents().items()
-    }
-    try:
-        answer = baseline.answer_of(run, cotangents)
-    except BackwardRaised as raised:
-        yield _failure(pure, raised, "forward ran under autocast", _AUTOCAST_HINT)
+    plain = baseline.cotangents()
+
+    def in_region(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device, _AUTOCAST_DTYPE):
+            return trial.subject.identity.call(*args, **kwargs)
+
+    def alike(name: str, cotangent: Tensor) -> Tensor:
+        if name not in plain or not plain[name].is_same_size(cotangent):
+            raise Undecidable("the results are of another shape")
+        return plain[name].to(cotangent.dtype)
+
+    subject = trial.subject.calling(in_region)
+    cast = Baseline(subject, trial.sample, baseline.written, trial.dice("autocast"), alike)
+    if cast.backward_error and not baseline.backward_error:
+        yield _failure(pure, cast.backward_error, "forward ran under autocast", _AUTOCAST_HINT)
         return
-    for finding in pure.compare(
-        "autocast", answer, _AUTOCAST_HINT, baseline.as_coarse_as(_AUTOCAST_DTYPE)
-    ):
+    coarse = baseline.as_coarse_as(_AUTOCAST_DTYPE)
+    if not any(coarse.disagreements(cast.answer)):
+        return
+    # A gradient that cancels to zero, as a bias's before a norm does, is all rounding. Only runs
+    # under autocast show how much of that there is.
+    beyond_rounding = cast.as_coarse_as(_AUTOCAST_DTYPE).disagreements(baseline.answer)
+    answer = {found.name: cast.answer[found.name] for found in beyond_rounding}
+    for finding in pure.compare("autocast", answer, _AUTOCAST_HINT, coarse):
         if depends_on_seed(baseline, trial.seed):
             raise Undecidable("the operator is random, and may draw otherwise in another dtype")
         yield finding

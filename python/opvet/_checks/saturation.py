@@ -1,0 +1,19 @@
+"""Tells an example that saturates its operator, where no formula is accurate.
+
+Softmax's backward subtracts a weighted mean. Once one weight rounds to 1 the others drop out of it,
+and a gradient of 1e-20 is wrong by its own size, in any dtype. Such a slope is far steeper at
+smaller inputs, and is judged there.
+"""
+
+from opvet._numerics.nearby import is_movable
+from opvet._subject.differentiable import with_values
+from opvet._subject.sample import Sample
+
+REASON = "the example saturates it, and rounding absorbs what is left of the slope"
+# Shrinking steepens a power law such as 1/x^2 by 512. Only saturation gives more.
+_SHRINK, STEEPER = 1 / 8, 2**10
+
+
+def shrunk(sample: Sample) -> Sample:
+    floats = {name: tensor for name, tensor in sample.tensors.items() if is_movable(tensor)}
+    return with_values(sample, {name: t.detach() * _SHRINK for name, t in floats.items()})
