@@ -8,6 +8,7 @@ namespace opvet {
 void BindKernels(pybind11::module_& m);
 void BindContract(pybind11::module_& m);
 void BindObserver(pybind11::module_& m);
+void BindWatch(pybind11::module_& m);
 void BindGuard(pybind11::module_& m);
 
 }  // namespace opvet

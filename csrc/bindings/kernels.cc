@@ -39,7 +39,8 @@ void BindKernels(py::module_& m) {
       .def_property_readonly("on_host", &Fingerprint::on_host)
       .def("sums", &Fingerprint::sums, WithoutGil())
       .def("__eq__", &Fingerprint::operator==, py::is_operator(), WithoutGil())
-      .def("flag_if_different", &Fingerprint::FlagIfDifferent, py::arg("other"), py::arg("flag"));
+      .def("count_if_different", &Fingerprint::CountIfDifferent, py::arg("other"),
+           py::arg("count"));
 
   // `aten` takes the path of devices that have no kernel here, on any device.
   m.def("fingerprint", &FingerprintOf, py::arg("tensor"), py::kw_only(), py::arg("aten") = false,

@@ -5,5 +5,6 @@ PYBIND11_MODULE(_opvet_C, m) {
   opvet::BindKernels(m);
   opvet::BindContract(m);
   opvet::BindObserver(m);
+  opvet::BindWatch(m);
   opvet::BindGuard(m);
 }

@@ -15,8 +15,7 @@ namespace {
 // Python decides when an object dies, so observing ends with close() instead.
 struct Recorder {
   Recorder() {
-    observer.emplace(log,
-                     ObserverOptions{.builtin_operators = true, .measure_declared_writes = true});
+    observer.emplace(log, ObserverOptions{.builtin_operators = true, .exhaustive = true});
   }
 
   std::shared_ptr<CallLog> log = std::make_shared<CallLog>();
@@ -30,10 +29,9 @@ void BindObserver(py::module_& m) {
       .def_readonly("name", &OperatorInfo::name)
       .def_readonly("schema", &OperatorInfo::schema)
       .def_readonly("registration", &OperatorInfo::registration)
-      .def_readonly("argument_names", &OperatorInfo::argument_names)
       .def_readonly("builtin", &OperatorInfo::builtin)
-      .def_property_readonly("result_count",
-                             [](const OperatorInfo& op) { return op.contract.results.size(); });
+      .def("argument_name", &OperatorInfo::ArgumentName)
+      .def("result_name", &OperatorInfo::ResultName);
 
   py::class_<CallRecord>(m, "CallRecord")
       .def_property_readonly(
@@ -47,6 +45,7 @@ void BindObserver(py::module_& m) {
       .def("close", [](Recorder& self) { self.observer.reset(); });
 
   m.def("observer_sees_this_thread", &Observer::SeesThisThread);
+  m.def("collectives_on_this_thread", &Observer::Collectives);
 }
 
 }  // namespace opvet

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "csrc/contract/capture.h"
+
 namespace opvet {
 namespace {
 
@@ -32,6 +34,10 @@ bool Unchanged(const at::Tensor& piece, const Fingerprint& before) {
   return Fingerprint::Of(piece) == before;
 }
 
+bool InCapture(const Pieces& pieces) {
+  return !pieces.empty() && pieces[0].is_cuda() && IsCapturing(pieces[0].device());
+}
+
 const Annotation& At(const std::vector<Annotation>& annotations, const Operand& operand) {
   TORCH_CHECK_INDEX(static_cast<size_t>(operand.place.position) < annotations.size(),
                     "the contract names ", annotations.size(), " values, the call has more");
@@ -46,50 +52,69 @@ bool Effects::Violates() const {
 }
 
 CallCheck::CallCheck(Operands arguments, const Contract* skip_writable_of)
-    : arguments_(std::move(arguments)) {
+    : arguments_(std::move(arguments)),
+      only_views_(skip_writable_of && skip_writable_of->only_views) {
   for (const Operand& argument : arguments_) {
     const Pieces pieces = PiecesOf(argument.tensor);
-    State& state = before_.emplace_back();
-    state.footprint = Footprint(pieces);
+    State& state = before_.emplace_back(pieces);
     const bool skip = skip_writable_of && At(skip_writable_of->arguments, argument).writable;
-    if (skip || !state.footprint.InsideStorage()) continue;
+    if (skip || only_views_ || !state.footprint.InsideStorage() || InCapture(pieces)) continue;
     for (const at::Tensor& piece : pieces) state.fingerprints.push_back(FingerprintOf(piece));
   }
 }
 
-Effects CallCheck::Finish(const Contract& contract, const Operands& results) const {
+Effects CallCheck::Finish(const Contract& contract, const Operands& results,
+                          Verdicts verdicts) const {
   Footprints after;
-  c10::SmallVector<Change, 4> changes;
-  for (size_t i = 0; i < arguments_.size(); ++i) {
-    const Pieces pieces = PiecesOf(arguments_[i].tensor);
-    changes.push_back(ChangeOf(i, pieces, after.emplace_back(pieces)));
-  }
+  for (const Operand& argument : arguments_) after.emplace_back(argument.tensor);
 
   Effects effects;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     const Place place = arguments_[i].place;
-    if (At(contract.arguments, arguments_[i]).writable) {
-      effects.writes.push_back({place, changes[i], /*declared=*/true, after[i]});
-    } else if (changes[i] == Change::kNone) {
+    const bool writable = At(contract.arguments, arguments_[i]).writable;
+    const Pieces pieces = PiecesOf(arguments_[i].tensor);
+    const auto& fingerprints = before_[i].fingerprints;
+    std::optional<Change> change = ChangeOfView(i, pieces, after[i]);
+    if (change) {
+      // The values cannot be compared, or need not be.
+    } else if (verdicts == Verdicts::kWait ||
+               std::ranges::all_of(fingerprints, &Fingerprint::on_host)) {
+      change =
+          std::ranges::equal(pieces, fingerprints, Unchanged) ? Change::kNone : Change::kValues;
+    } else if (writable || OverlapsWritable(i, contract, after)) {
+      change = Change::kUnmeasured;
+    } else {
+      for (size_t p = 0; p < pieces.size(); ++p) {
+        if (fingerprints[p].on_host()) continue;  // It has no elements.
+        effects.pending.push_back(
+            {place, pieces[p].device(), fingerprints[p], FingerprintOf(pieces[p])});
+      }
       continue;
-    } else if (changes[i] == Change::kUnmeasured || OverlapsWritable(i, contract, after)) {
+    }
+
+    if (writable) {
+      effects.writes.push_back({place, *change, /*declared=*/true, after[i]});
+    } else if (change == Change::kNone) {
+      continue;
+    } else if (change == Change::kUnmeasured || OverlapsWritable(i, contract, after)) {
       effects.unchecked.push_back(place);
     } else {
-      effects.writes.push_back({place, changes[i], /*declared=*/false, before_[i].footprint});
+      effects.writes.push_back({place, *change, /*declared=*/false, before_[i].footprint});
     }
   }
   FindAliases(contract, after, results, effects);
   return effects;
 }
 
-Change CallCheck::ChangeOf(size_t index, const Pieces& pieces, const Footprint& after) const {
+std::optional<Change> CallCheck::ChangeOfView(size_t index, const Pieces& pieces,
+                                              const Footprint& after) const {
   const State& before = before_[index];
   if (!before.footprint.known() || !after.known()) return Change::kUnmeasured;
   if (!before.footprint.SameView(after)) return Change::kMetadata;
-  if (before.fingerprints.empty()) return Change::kUnmeasured;
+  if (only_views_) return Change::kNone;
+  if (before.fingerprints.empty() || InCapture(pieces)) return Change::kUnmeasured;
   if (!after.InsideStorage()) return Change::kMetadata;  // The call freed or shrank the storage.
-  const bool same = std::ranges::equal(pieces, before.fingerprints, Unchanged);
-  return same ? Change::kNone : Change::kValues;
+  return std::nullopt;
 }
 
 // In x.add_(x) the second argument changes too, and that is the caller's doing.

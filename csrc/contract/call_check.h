@@ -3,6 +3,7 @@
 
 #include <c10/util/SmallVector.h>
 
+#include <optional>
 #include <vector>
 
 #include "csrc/contract/contract.h"
@@ -25,6 +26,7 @@ struct Write {
   Change change;
   bool declared;
   Footprint footprint;
+  bool inherited = false;  // A call inside this one has been blamed for it.
 
   bool violates() const { return !declared; }
 };
@@ -37,9 +39,20 @@ struct Alias {
   bool declared;
   bool tracked;  // Autograd knows of it: the two share a version counter.
   Footprint footprint;
+  bool inherited = false;  // As for a Write.
 
   bool violates() const { return !declared; }
 };
+
+// A read-only argument on a device, which alone knows whether the two fingerprints differ.
+struct Comparison {
+  Place argument;
+  c10::Device device;
+  Fingerprint before, after;
+};
+
+// Whether to wait for a device to compare values, or to hand the comparisons to the caller.
+enum class Verdicts { kWait, kLeaveOnDevice };
 
 struct Effects {
   std::vector<Write> writes;
@@ -47,6 +60,7 @@ struct Effects {
   // Arguments whose values could not be vouched for: they have no memory, or may overlap an
   // argument that the call is allowed to write.
   std::vector<Place> unchecked;
+  std::vector<Comparison> pending;  // Only under Verdicts::kLeaveOnDevice.
 
   bool Violates() const;
 };
@@ -55,27 +69,34 @@ struct Effects {
 class CallCheck {
  public:
   // With `skip_writable_of`, the arguments that this contract lets the call write are not read,
-  // since they cannot break it. They come out as Change::kUnmeasured.
+  // since they cannot break it. They come out as Change::kUnmeasured. Nor is any argument of a
+  // view. Nothing is read on a stream that is being captured: the graph stays the program's own.
   explicit CallCheck(Operands arguments, const Contract* skip_writable_of = nullptr);
 
-  Effects Finish(const Contract& contract, const Operands& results) const;
+  Effects Finish(const Contract& contract, const Operands& results,
+                 Verdicts verdicts = Verdicts::kWait) const;
 
   const Operands& arguments() const { return arguments_; }
 
  private:
   struct State {
+    explicit State(const Pieces& pieces) : footprint(pieces) {}
+
     Footprint footprint;
     c10::SmallVector<Fingerprint, 1> fingerprints;  // One for each piece; none if unmeasured.
   };
   using Footprints = c10::SmallVector<Footprint, 4>;
 
-  Change ChangeOf(size_t index, const Pieces& pieces, const Footprint& after) const;
+  // Null when only the values can tell.
+  std::optional<Change> ChangeOfView(size_t index, const Pieces& pieces,
+                                     const Footprint& after) const;
   bool OverlapsWritable(size_t index, const Contract& contract, const Footprints& after) const;
   void FindAliases(const Contract& contract, const Footprints& after, const Operands& results,
                    Effects& effects) const;
 
   Operands arguments_;
   c10::SmallVector<State, 4> before_;
+  bool only_views_;
 };
 
 }  // namespace opvet

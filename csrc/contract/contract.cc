@@ -10,26 +10,17 @@ namespace {
 
 using std::string_view;
 
-constexpr string_view kBuiltinNamespaces[] = {"aten",
-                                              "prim",
-                                              "prims",
-                                              "profiler",
-                                              "quantized",
-                                              "_quantized",
-                                              "quantization",
-                                              "sparse",
-                                              "mkl",
-                                              "mkldnn",
-                                              "mkldnn_prepacked",
-                                              "onednn",
-                                              "inductor",
-                                              "c10d",
-                                              "c10d_functional",
-                                              "_c10d_functional",
-                                              "_c10d_functional_autograd",
-                                              "_dtensor",
-                                              "fsdp",
-                                              "symm_mem"};
+constexpr string_view kBuiltinNamespaces[] = {
+    "aten",         "prim",     "prims", "profiler", "quantized",        "_quantized",
+    "quantization", "sparse",   "mkl",   "mkldnn",   "mkldnn_prepacked", "onednn",
+    "inductor",     "_dtensor", "fsdp",
+};
+
+// Collectives write their buffers and return them. Some annotate nothing, and the writes of others
+// land in a later call, such as wait_tensor.
+constexpr string_view kCollectiveNamespaces[] = {
+    "c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "symm_mem",
+};
 
 // PyTorch's operators that write an argument which their schema calls read-only.
 struct HiddenWrite {
@@ -53,8 +44,7 @@ constexpr string_view kHiddenAliases[] = {
     "aten::lift",         "aten::dequantize",
 };
 
-// Collectives in this namespace write their buffers and return them, and annotate nothing.
-constexpr string_view kUnannotatedPrefix = "c10d::";
+string_view NamespaceOf(string_view name) { return name.substr(0, name.find("::")); }
 
 void Merge(const c10::AliasInfo& info, Annotation& annotation) {
   annotation.writable |= info.isWrite();
@@ -97,7 +87,7 @@ Contract Contract::OfSchema(const c10::FunctionSchema& schema) {
 Contract Contract::OfOperator(const c10::FunctionSchema& schema) {
   Contract contract = OfSchema(schema);
   const string_view name = schema.name();
-  const bool unannotated = name.starts_with(kUnannotatedPrefix);
+  const bool unannotated = IsCollective(name);
   contract.any_alias = unannotated || std::ranges::count(kHiddenAliases, name) > 0;
   for (size_t i = 0; i < contract.arguments.size(); ++i) {
     const auto is_listed = [&](const HiddenWrite& write) {
@@ -105,6 +95,11 @@ Contract Contract::OfOperator(const c10::FunctionSchema& schema) {
     };
     contract.arguments[i].writable |= unannotated || std::ranges::any_of(kHiddenWrites, is_listed);
   }
+  const auto is_view = [](const Annotation& result) { return !result.alias_sets.empty(); };
+  contract.only_views =
+      name.starts_with("aten::") &&
+      std::ranges::none_of(contract.arguments, &Annotation::writable) &&
+      (name == "aten::_unsafe_view" || std::ranges::any_of(contract.results, is_view));
   return contract;
 }
 
@@ -124,7 +119,11 @@ Contract Contract::OfAutograd(c10::ArrayRef<at::Tensor> arguments,
 }
 
 bool IsBuiltinOperator(string_view name) {
-  return std::ranges::count(kBuiltinNamespaces, name.substr(0, name.find("::"))) > 0;
+  return std::ranges::count(kBuiltinNamespaces, NamespaceOf(name)) > 0 || IsCollective(name);
+}
+
+bool IsCollective(string_view name) {
+  return std::ranges::count(kCollectiveNamespaces, NamespaceOf(name)) > 0;
 }
 
 bool SharesVersionCounter(const at::Tensor& a, const at::Tensor& b) {

@@ -29,6 +29,9 @@ struct Contract {
   std::vector<Annotation> results;
   // True for the ATen operators that are known to alias behind their schema's back.
   bool any_alias = false;
+  // True for ATen's views, which touch no element. Reading `x` twice for each `x[i]` would make a
+  // loop over its rows quadratic.
+  bool only_views = false;
 
   // What the schema says, no more.
   static Contract OfSchema(const c10::FunctionSchema& schema);
@@ -45,6 +48,9 @@ struct Contract {
 
 // Whether a name such as "aten::add" lies in one of the namespaces that PyTorch itself fills.
 bool IsBuiltinOperator(std::string_view name);
+
+// Whether the operator is one of PyTorch's that communicate between processes, or wait for that.
+bool IsCollective(std::string_view name);
 
 // Whether a write to one tensor moves the version counter of the other.
 bool SharesVersionCounter(const at::Tensor& a, const at::Tensor& b);

@@ -70,9 +70,9 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
 }
 
 // Runs as one warp.
-__global__ void FlagKernel(const int64_t* left, const int64_t* right, int32_t* flag) {
+__global__ void CountKernel(const int64_t* left, const int64_t* right, int32_t* count) {
   const bool differs = threadIdx.x < kLanes && left[threadIdx.x] != right[threadIdx.x];
-  if (__any_sync(kWholeWarp, differs) && threadIdx.x == 0) *flag = 1;
+  if (__any_sync(kWholeWarp, differs) && threadIdx.x == 0) atomicAdd(count, 1);
 }
 
 template <int kUnit>
@@ -100,8 +100,9 @@ void LaunchSums(const std::byte* data, const ViewLoop& loop, int64_t* sums, void
   Check(cudaGetLastError());
 }
 
-void LaunchFlagIfDifferent(const int64_t* left, const int64_t* right, int32_t* flag, void* stream) {
-  FlagKernel<<<1, kWarpThreads, 0, static_cast<cudaStream_t>(stream)>>>(left, right, flag);
+void LaunchCountIfDifferent(const int64_t* left, const int64_t* right, int32_t* count,
+                            void* stream) {
+  CountKernel<<<1, kWarpThreads, 0, static_cast<cudaStream_t>(stream)>>>(left, right, count);
   Check(cudaGetLastError());
 }
 

@@ -14,8 +14,9 @@ namespace opvet::kernels {
 // Writes the kLanes sums of the view at `data`.
 void LaunchSums(const std::byte* data, const ViewLoop& loop, int64_t* sums, void* stream);
 
-// Sets `*flag` to 1 if two sets of sums differ.
-void LaunchFlagIfDifferent(const int64_t* left, const int64_t* right, int32_t* flag, void* stream);
+// Adds 1 to `*count` if two sets of sums differ.
+void LaunchCountIfDifferent(const int64_t* left, const int64_t* right, int32_t* count,
+                            void* stream);
 
 // Lowers `*offset` to the lowest row-major offset at which the two views differ, if they do.
 void LaunchCompare(const std::byte* left, const std::byte* right, const PairLoop& loop,

@@ -136,28 +136,28 @@ LaneSums Fingerprint::sums() const {
   return result;
 }
 
-void Fingerprint::FlagIfDifferent(const Fingerprint& other, const at::Tensor& flag) const {
-  TORCH_CHECK_VALUE(flag.scalar_type() == at::kInt && flag.numel() == 1,
-                    "the flag must be one int32, but is ", flag.scalar_type(), flag.sizes());
-  const DirectDeviceScope scope(flag.device());
+void Fingerprint::CountIfDifferent(const Fingerprint& other, const at::Tensor& count) const {
+  TORCH_CHECK_VALUE(count.scalar_type() == at::kInt && count.numel() == 1,
+                    "the count must be one int32, but is ", count.scalar_type(), count.sizes());
+  const DirectDeviceScope scope(count.device());
   if (on_host() && other.on_host()) {
-    if (host_ != other.host_) flag.fill_(1);
+    if (host_ != other.host_) count.add_(1);
     return;
   }
   for (const Fingerprint* side : {this, &other}) {
-    TORCH_CHECK_VALUE(!side->on_host() && side->device_->sums.device() == flag.device(),
-                      "both fingerprints must be on the flag's device, ", flag.device());
+    TORCH_CHECK_VALUE(!side->on_host() && side->device_->sums.device() == count.device(),
+                      "both fingerprints must be on the count's device, ", count.device());
   }
   const at::Tensor& left = device_->ForCurrentStream();
   const at::Tensor& right = other.device_->ForCurrentStream();
 #ifdef OPVET_WITH_CUDA
-  if (flag.is_cuda()) {
-    return kernels::LaunchFlagIfDifferent(
+  if (count.is_cuda()) {
+    return kernels::LaunchCountIfDifferent(
         left.const_data_ptr<int64_t>(), right.const_data_ptr<int64_t>(),
-        flag.mutable_data_ptr<int32_t>(), kernels::CurrentStream(flag.device()).native_handle());
+        count.mutable_data_ptr<int32_t>(), kernels::CurrentStream(count.device()).native_handle());
   }
 #endif
-  flag.masked_fill_(left.ne(right).any(), 1);
+  count.add_(left.ne(right).any());
 }
 
 }  // namespace opvet

@@ -38,10 +38,9 @@ class Fingerprint {
     return on_host() && other.on_host() ? host_ == other.host_ : sums() == other.sums();
   }
 
-  // Sets `flag`, one int32 on the fingerprints' device, to 1 if they differ, and otherwise leaves
-  // it alone. The work is queued on the current stream, after both fingerprints; nothing waits for
-  // it.
-  void FlagIfDifferent(const Fingerprint& other, const at::Tensor& flag) const;
+  // Adds 1 to `count`, one int32 on the fingerprints' device, if they differ. The work is queued on
+  // the current stream, after both fingerprints; nothing waits for it.
+  void CountIfDifferent(const Fingerprint& other, const at::Tensor& count) const;
 
  private:
   struct OnDevice {

@@ -2,12 +2,17 @@
 
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
-#include <mutex>
 #include <optional>
 #include <vector>
+
+#include "csrc/watch/checked_call.h"
+#include "csrc/watch/fork_safe_mutex.h"
+#include "csrc/watch/running.h"
 
 #ifndef NDEBUG
 #error "RecordFunction's layout depends on NDEBUG, and libtorch is built with it: pass -DNDEBUG."
@@ -16,68 +21,146 @@
 namespace opvet {
 namespace {
 
+using Values = c10::ArrayRef<const c10::IValue>;
+
 struct Subscriber {
   std::shared_ptr<CallSink> sink;
   ObserverOptions options;
 };
-using Subscribers = std::vector<Subscriber>;
 
-// The list is replaced, never edited, so that a call in flight keeps the one it started with.
+// Replaced, never edited, so that a call in flight keeps the one that it started with.
+struct Audience {
+  bool AnyWants(bool ObserverOptions::* option) const {
+    return std::ranges::any_of(subscribers, [&](const Subscriber& s) { return s.options.*option; });
+  }
+
+  std::vector<Subscriber> subscribers;
+};
+
 struct Registry {
-  std::mutex mutex;
-  std::shared_ptr<const Subscribers> subscribers = std::make_shared<Subscribers>();
-  at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
-
+  // Never destroyed: other threads may call operators while the process exits.
   static Registry& Get() {
-    static Registry registry;
+    static Registry& registry = *new Registry;
     return registry;
   }
 
-  std::shared_ptr<const Subscribers> Current() {
-    const std::lock_guard lock(mutex);
-    return subscribers;
-  }
+  // Under ForkSafeMutex.
+  std::shared_ptr<const Audience> audience = std::make_shared<Audience>();
+  at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
+
+  std::atomic<uint64_t> version = 1;
+  std::atomic<bool> builtin_operators = false;
 };
 
-bool AnyWants(const Subscribers& subscribers, bool ObserverOptions::* option) {
-  return std::ranges::any_of(subscribers, [&](const Subscriber& s) { return s.options.*option; });
-}
+struct ThreadState {
+  // Without the lock, unless the audience has changed.
+  std::shared_ptr<const Audience> CurrentAudience() {
+    Registry& registry = Registry::Get();
+    if (version == registry.version) {
+      if (auto current = audience.lock()) return current;
+    }
+    const std::lock_guard lock(ForkSafeMutex());
+    version = registry.version;
+    audience = registry.audience;
+    return registry.audience;
+  }
 
-// How many checked calls are in flight on this thread.
-thread_local int depth = 0;
+  std::weak_ptr<const Audience> audience;
+  uint64_t version = 0;
+  uint64_t collectives = 0;
+  int covering = 0;  // The calls in flight whose check covers the builtin operators inside them.
+};
+thread_local ThreadState this_thread;
 
 // A boxed call exposes the caller's whole stack, of which the top belongs to the operator.
-c10::ArrayRef<const c10::IValue> Top(c10::ArrayRef<const c10::IValue> stack, size_t count) {
+Values Top(Values stack, size_t count) {
   TORCH_CHECK(stack.size() >= count, "the dispatcher showed ", stack.size(), " of ", count,
               " values");
   return stack.slice(stack.size() - count);
 }
 
-class CallInFlight final : public at::ObserverContext {
+Values ArgumentsOf(const at::RecordFunction& record, const OperatorInfo& op) {
+  return Top(record.inputs(), op.contract.arguments.size());
+}
+
+Values ResultsOf(const at::RecordFunction& record, const OperatorInfo& op) {
+  return Top(Values(record.outputs().data(), record.outputs().size()), op.contract.results.size());
+}
+
+// A wrapper subclass or a fake tensor: the real work is done by the calls inside.
+bool IsHollow(const Operand& operand) {
+  return operand.tensor.key_set().has(c10::DispatchKey::Python) && PiecesOf(operand.tensor).empty();
+}
+
+// Whether the call is no real one: torch.compile traces with fake tensors, whose kernels run with
+// the Meta key included. And each torch.func transform unwraps the tensors and calls again.
+bool IsRehearsal() {
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  if (included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) return true;
+  return included.has(c10::DispatchKey::Meta) ||
+         (included.has(c10::DispatchKey::Python) &&
+          c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE));
+}
+
+// A call that nobody wants checked, and whose writes must not be blamed on another.
+class Bystander : public at::ObserverContext {
  public:
-  CallInFlight(std::shared_ptr<const OperatorInfo> op,
-               std::shared_ptr<const Subscribers> subscribers)
-      : op_(std::move(op)), subscribers_(std::move(subscribers)) {
-    ++depth;
+  explicit Bystander(std::shared_ptr<const OperatorInfo> op) : op_(std::move(op)) {}
+
+  void Announce(const Operands& arguments) {
+    if (op_->writes) notice_.Post(arguments, op_->contract);
+    if (op_->collective) buffers_ = std::make_unique<Operands>(arguments);
   }
-  ~CallInFlight() override { --depth; }
+
+  virtual void End(const at::RecordFunction& record) {
+    if (buffers_ && Returned()) NoteTransfer(*buffers_, ResultsOf(record, *op_));
+  }
+
+ protected:
+  bool Returned() const { return std::uncaught_exceptions() == exceptions_at_start_; }
+
+  const std::shared_ptr<const OperatorInfo> op_;
+
+ private:
+  const int exceptions_at_start_ = std::uncaught_exceptions();
+  WriteNotice notice_;
+  std::unique_ptr<Operands> buffers_;
+};
+
+class CallInFlight final : public Bystander {
+ public:
+  CallInFlight(std::shared_ptr<const OperatorInfo> op, ThreadState& thread)
+      : Bystander(std::move(op)),
+        thread_(thread),
+        audience_(thread.CurrentAudience()),
+        collectives_at_start_(thread.collectives),
+        running_(op_->name) {}
+  ~CallInFlight() override { thread_.covering -= covers_; }
 
   void Start(const at::RecordFunction& record) {
     Guarded([&] {
-      const bool measure = AnyWants(*subscribers_, &ObserverOptions::measure_declared_writes);
-      check_.emplace(OperandsOf(Top(record.inputs(), op_->contract.arguments.size())),
-                     measure ? nullptr : &op_->contract);
+      const Values values = ArgumentsOf(record, *op_);
+      if (!op_->builtin) {
+        const at::DisableRecordFunctionGuard unobserved;
+        Deliver([&](CallSink& sink) { sink.OnCustomCall(*op_, values); });
+      }
+      Operands arguments = OperandsOf(values);
+      Announce(arguments);
+      covers_ = std::ranges::none_of(arguments, IsHollow);
+      thread_.covering += covers_;
+      const bool live = !audience_->AnyWants(&ObserverOptions::exhaustive);
+      check_.emplace(std::move(arguments), &op_->contract, live);
     });
   }
 
-  void End(const at::RecordFunction& record) {
+  void End(const at::RecordFunction& record) override {
     // An operator that throws has made no promise.
-    if (!check_ || std::uncaught_exceptions() > exceptions_at_start_) return;
+    if (!check_ || !Returned()) return;
     Guarded([&] {
-      const std::vector<c10::IValue>& outputs = record.outputs();
-      const c10::ArrayRef<const c10::IValue> stack(outputs.data(), outputs.size());
-      const auto results = Top(stack, op_->contract.results.size());
-      const CallRecord call{op_, check_->Finish(op_->contract, OperandsOf(results))};
+      Bystander::End(record);
+      const Operands results = OperandsOf(ResultsOf(record, *op_));
+      const CallRecord call{op_, check_->Finish(op_->contract, results, !op_->builtin),
+                            thread_.collectives != collectives_at_start_};
       Deliver([&](CallSink& sink) { sink.OnCall(call); });
     });
   }
@@ -96,61 +179,79 @@ class CallInFlight final : public at::ObserverContext {
 
   template <typename Message>
   void Deliver(Message message) {
-    for (const Subscriber& subscriber : *subscribers_) {
+    for (const Subscriber& subscriber : audience_->subscribers) {
       if (!op_->builtin || subscriber.options.builtin_operators) message(*subscriber.sink);
     }
   }
 
-  const std::shared_ptr<const OperatorInfo> op_;
-  const std::shared_ptr<const Subscribers> subscribers_;
-  const int exceptions_at_start_ = std::uncaught_exceptions();
-  std::optional<CallCheck> check_;
+  ThreadState& thread_;
+  const std::shared_ptr<const Audience> audience_;
+  const uint64_t collectives_at_start_;
+  const Running running_;
+  bool covers_ = false;
+  std::optional<CheckedCall> check_;
 };
 
 std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& record) {
   const std::shared_ptr<const OperatorInfo>& op = OperatorInfoOf(record);
-  if (!op || (op->builtin && (op->composite || depth > 0))) return nullptr;
-  // Each torch.func transform unwraps the tensors and calls again. Only the last call has memory.
-  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
-    return nullptr;
+  if (!op || (op->builtin && op->composite)) return nullptr;
+  ThreadState& thread = this_thread;
+  thread.collectives += op->collective;
+  const bool covered = op->builtin && thread.covering > 0;
+  if (covered && !op->collective) return nullptr;
+  const bool wanted = !op->builtin || (!covered && Registry::Get().builtin_operators);
+  if (!wanted && !op->writes) return nullptr;
+  if (IsRehearsal()) return nullptr;
+  if (!wanted) {
+    auto call = std::make_unique<Bystander>(op);
+    call->Announce(OperandsOf(ArgumentsOf(record, *op)));
+    return call;
   }
-  auto subscribers = Registry::Get().Current();
-  if (op->builtin && !AnyWants(*subscribers, &ObserverOptions::builtin_operators)) return nullptr;
-  auto call = std::make_unique<CallInFlight>(op, std::move(subscribers));
+  auto call = std::make_unique<CallInFlight>(op, thread);
   call->Start(record);
   return call;
 }
 
 void OnEnd(const at::RecordFunction& record, at::ObserverContext* context) {
-  if (context != nullptr) static_cast<CallInFlight*>(context)->End(record);
+  if (context != nullptr) static_cast<Bystander*>(context)->End(record);
+}
+
+// Returns the audience that it replaces, to be released without the lock.
+template <typename Edit>
+std::shared_ptr<const Audience> EditAudience(Edit edit) {
+  Registry& registry = Registry::Get();
+  const std::lock_guard lock(ForkSafeMutex());
+  auto audience = std::make_shared<Audience>(*registry.audience);
+  edit(audience->subscribers);
+  if (registry.audience->subscribers.empty()) {
+    registry.callback = at::addGlobalCallback(at::RecordFunctionCallback(OnStart, OnEnd)
+                                                  .needsInputs(true)
+                                                  .needsOutputs(true)
+                                                  .scopes({at::RecordScope::FUNCTION}));
+  } else if (audience->subscribers.empty()) {
+    at::removeCallback(registry.callback);
+  }
+  registry.builtin_operators = audience->AnyWants(&ObserverOptions::builtin_operators);
+  ++registry.version;
+  return std::exchange(registry.audience, std::move(audience));
 }
 
 }  // namespace
 
 Observer::Observer(std::shared_ptr<CallSink> sink, ObserverOptions options)
     : sink_(std::move(sink)) {
-  Registry& registry = Registry::Get();
-  const std::lock_guard lock(registry.mutex);
-  auto subscribers = std::make_shared<Subscribers>(*registry.subscribers);
-  subscribers->push_back({sink_, options});
-  if (registry.subscribers->empty()) {
-    registry.callback = at::addGlobalCallback(at::RecordFunctionCallback(OnStart, OnEnd)
-                                                  .needsInputs(true)
-                                                  .needsOutputs(true)
-                                                  .scopes({at::RecordScope::FUNCTION}));
-  }
-  registry.subscribers = std::move(subscribers);
+  EditAudience([&](std::vector<Subscriber>& all) { all.push_back({sink_, options}); });
 }
 
 Observer::~Observer() {
-  Registry& registry = Registry::Get();
-  const std::lock_guard lock(registry.mutex);
-  auto subscribers = std::make_shared<Subscribers>(*registry.subscribers);
-  subscribers->erase(std::ranges::find(*subscribers, sink_, &Subscriber::sink));
-  if (subscribers->empty()) at::removeCallback(registry.callback);
-  registry.subscribers = std::move(subscribers);
+  const auto before = EditAudience([&](std::vector<Subscriber>& all) {
+    all.erase(std::ranges::find(all, sink_, &Subscriber::sink));
+  });
+  if (before->subscribers.size() == 1) ForgetTransfers();
 }
 
 bool Observer::SeesThisThread() { return at::isRecordFunctionEnabled(); }
+
+uint64_t Observer::Collectives() { return this_thread.collectives; }
 
 }  // namespace opvet

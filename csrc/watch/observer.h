@@ -12,12 +12,17 @@ namespace opvet {
 struct CallRecord {
   std::shared_ptr<const OperatorInfo> op;
   Effects effects;
+  bool communicated = false;  // It called a collective.
 };
 
-// Called from inside the dispatcher, on any thread, so it must not throw or call an operator.
+// Called from inside the dispatcher, on any thread, so it must not throw. The operators that it
+// calls are not observed.
 class CallSink {
  public:
   virtual ~CallSink() = default;
+
+  // A custom operator is about to run.
+  virtual void OnCustomCall(const OperatorInfo& op, c10::ArrayRef<const c10::IValue> arguments) {}
 
   // A call has returned. Inner calls come before the one that made them.
   virtual void OnCall(const CallRecord& record) = 0;
@@ -30,8 +35,9 @@ struct ObserverOptions {
   // Custom operators are checked at any depth. With this, so are PyTorch's own: the outermost that
   // is not composite, unless it runs inside a custom operator, whose own check covers it.
   bool builtin_operators = false;
-  // Also find out whether the writes that a schema declares took place.
-  bool measure_declared_writes = false;
+  // For a short experiment, not a live program: also find out whether the declared writes took
+  // place, wait for devices, and blame a call for every change, whoever else was writing.
+  bool exhaustive = false;
 };
 
 // Observes while it lives. Any number can overlap, and each call is still measured once.
@@ -45,6 +51,9 @@ class Observer {
 
   // False when RecordFunction is switched off on this thread, which blinds every observer.
   static bool SeesThisThread();
+
+  // Grows with each collective that this thread calls while there is an observer.
+  static uint64_t Collectives();
 
  private:
   std::shared_ptr<CallSink> sink_;

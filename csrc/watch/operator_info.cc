@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/flat_hash_map.h>
 
+#include <algorithm>
 #include <atomic>
 
 namespace opvet {
@@ -24,17 +25,33 @@ std::shared_ptr<const OperatorInfo> Describe(const c10::OperatorHandle& op) {
   if (schema.is_vararg() || schema.is_varret()) return nullptr;
   std::vector<std::string> names;
   for (const c10::Argument& argument : schema.arguments()) names.push_back(argument.name());
+  const Contract contract = Contract::OfOperator(schema);
   return std::make_shared<const OperatorInfo>(OperatorInfo{
       .name = c10::toString(op.operator_name()),
       .schema = c10::toString(schema),
       .registration = op.debug(),
       .argument_names = std::move(names),
-      .contract = Contract::OfOperator(schema),
+      .contract = contract,
       .builtin = IsBuiltinOperator(schema.name()),
-      .composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)});
+      .composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd),
+      .collective = IsCollective(schema.name()),
+      .writes = std::ranges::any_of(contract.arguments, &Annotation::writable)});
+}
+
+std::string Subscript(int32_t index) {
+  return index == Place::kWhole ? "" : "[" + std::to_string(index) + "]";
 }
 
 }  // namespace
+
+std::string OperatorInfo::ArgumentName(Place place) const {
+  return argument_names[place.position] + Subscript(place.item);
+}
+
+std::string OperatorInfo::ResultName(Place place) const {
+  return "result" + (contract.results.size() == 1 ? "" : Subscript(place.position)) +
+         Subscript(place.item);
+}
 
 const std::shared_ptr<const OperatorInfo>& OperatorInfoOf(const at::RecordFunction& record) {
   // A record hands out its schema only as a copy, but name() points into the schema itself, so

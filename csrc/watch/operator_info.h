@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "csrc/contract/contract.h"
+#include "csrc/contract/operands.h"
 
 namespace at {
 struct RecordFunction;
@@ -19,8 +20,14 @@ struct OperatorInfo {
   std::string registration;  // The dispatcher's note on where the schema was registered.
   std::vector<std::string> argument_names;
   Contract contract;
-  bool builtin;    // One of PyTorch's own.
-  bool composite;  // Written in terms of other operators, which its schema need not account for.
+  bool builtin;     // One of PyTorch's own.
+  bool composite;   // Written in terms of other operators, which its schema need not account for.
+  bool collective;  // Communicates between processes.
+  bool writes;      // The contract lets it write some argument.
+
+  // As a finding calls them: "others[1]", "result", "result[2]".
+  std::string ArgumentName(Place place) const;
+  std::string ResultName(Place place) const;
 };
 
 // Null when the record is of no dispatcher operator, or of one with a variadic schema.

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from opvet._model.finding import Finding
     from opvet._model.result import Result
     from opvet._report.report import CheckFailed, Report
+    from opvet._watch.entry import watch
 
 __all__ = [
     "CheckFailed",
@@ -23,6 +24,7 @@ __all__ = [
     "backward_graph",
     "check",
     "lint",
+    "watch",
 ]
 
 _HOMES = {
@@ -33,6 +35,7 @@ _HOMES = {
     "backward_graph": "_graph.graph",
     "check": "_checks.entry",
     "lint": "_lint.entry",
+    "watch": "_watch.entry",
 }
 
 

@@ -23,6 +23,7 @@ NAMES = {
     "resolve_packet": "torch._C:_jit_resolve_packet",
     "OP_DB": "torch.testing._internal.common_methods_invocations:op_db",
     "dispatch_dump": "torch._C:_dispatch_dump",
+    "enable_record_function": "torch._C:_autograd._enable_record_function",
     # Fake tensors and tracing.
     "SIMPLE_REGISTRY": "torch._library.simple_registry:singleton",
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",

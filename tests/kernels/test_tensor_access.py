@@ -76,17 +76,17 @@ def test_modes_and_autograd_see_nothing(native, aten, opvet_device):
             raise AssertionError(f"saw {func}")
 
     x = torch.nn.Parameter(torch.ones(100, device=opvet_device))
-    flag = torch.zeros(1, dtype=torch.int32, device=opvet_device)
+    count = torch.zeros(1, dtype=torch.int32, device=opvet_device)
     version = x._version
     with torch.inference_mode():
         before = native.fingerprint(x, aten=aten)
     with Forbid():
-        before.flag_if_different(native.fingerprint(x, aten=aten), flag)
+        before.count_if_different(native.fingerprint(x, aten=aten), count)
         assert before == native.fingerprint(x, aten=aten)
         assert native.first_difference(x, x, aten=aten) is None
         with pytest.raises(AssertionError, match="saw aten"):
             x.sum()
-    assert (flag.item(), x._version) == (0, version)
+    assert (count.item(), x._version) == (0, version)
 
 
 def freed():

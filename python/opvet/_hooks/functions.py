@@ -13,19 +13,22 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionCtx
 
-from opvet import _torch_private
-from opvet._hooks import patching, tree, uncompiled
+from opvet import _native, _torch_private
+from opvet._hooks import patching, running, tree, uncompiled
 from opvet._hooks.patching import Invocation
-from opvet._hooks.records import Call, Effects, Slot, Snapshot
+from opvet._hooks.records import NO_EFFECTS, Call, Effects, Kind, Shared, Slot, Snapshot, unwrapped
 from opvet._hooks.sources import location_of
 from opvet._model.finding import Location
 
 Listener = Callable[[Call], None]
+# Hears of a forward that is about to run: the class, whether it is PyTorch's, args and kwargs.
+Herald = Callable[[type, bool, tuple[Any, ...], dict[str, Any]], None]
 
 # torch.library wraps a custom operator's registered backward in a Function named like this.
 _GENERATED = "GeneratedBackwardFor_"
-# The attribute of ctx under which forward leaves a description of its arguments for backward.
-_ARGUMENTS = "_opvet_arguments"
+# The attribute of ctx under which forward leaves a _Legacy for backward.
+_LEGACY = "_opvet_legacy"
+_SAVED = "saved_tensors"
 # The modules whose Functions only carry others' work: vmap's rules call the user's Function, and a
 # compiled graph reuses its inputs' memory by design.
 _PLUMBING = ("opvet.", "torch._functorch.")
@@ -36,9 +39,48 @@ class _Facts:
     """What the calls of one method have in common. Looking it up costs more than the check."""
 
     name: str
+    label: str  # With the method's name.
     builtin: bool
+    generated: bool
     location: Location | None
     parameters: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class _Subscriber:
+    listener: Listener
+    live: bool
+    herald: Herald | None
+
+
+# Forward's arguments, and the inputs and results among the saved tensors.
+_Legacy = tuple[tuple[Slot, ...] | None, dict[str, Shared] | None]
+
+
+class _Measurement:
+    """Snapshots around one method. Whatever goes wrong in them stays away from the program."""
+
+    def __init__(self) -> None:
+        self.live = all(subscriber.live for subscriber in _subscribers)
+        self.failure: str | None = None
+        self.snapshots: list[Snapshot] = []
+        self._collectives = _native.load().collectives_on_this_thread
+        self._collectives_before = self._collectives()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not (self.live and isinstance(error, Exception)):
+            return False
+        self.failure = f"{type(error).__name__}: {error}"
+        return True
+
+    def add(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.snapshots.append(Snapshot(tensors, live=self.live))
+
+    def communicated(self) -> bool:
+        return bool(self._collectives() != self._collectives_before)
 
 
 @dataclass
@@ -47,8 +89,9 @@ class _Forward:
 
     cls: type
     facts: _Facts
-    snapshot: Snapshot
-    arguments: tuple[Slot, ...]
+    measurement: _Measurement
+    tensors: dict[str, torch.Tensor]
+    arguments: tuple[Slot, ...] | None
     output: Any
 
 
@@ -57,12 +100,13 @@ class _ThreadState(threading.local):
     contexts: list[Any] = field(default_factory=list)  # Of the methods in flight.
     awaiting_setup: _Forward | None = None
     diversion: patching.Interceptor | None = None
-    saved: dict[int, Snapshot | None] = field(default_factory=dict)  # By id of a backward's ctx.
+    # By id of ctx, the backwards in flight that have not read their saved tensors yet.
+    unread: dict[int, _Measurement] = field(default_factory=dict)
 
 
 _thread = _ThreadState()
 _lock = threading.Lock()
-_listeners: list[Listener] = []
+_subscribers: list[_Subscriber] = []
 _patches = contextlib.ExitStack()
 _users = 0  # Of the patches.
 _facts: weakref.WeakKeyDictionary[type, dict[object, _Facts]] = weakref.WeakKeyDictionary()
@@ -86,15 +130,21 @@ def installed() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """Calls `listener` with each record, on the thread that made the call. It nests."""
+def listening(
+    listener: Listener, *, live: bool = False, herald: Herald | None = None
+) -> Iterator[None]:
+    """Calls `listener` with each record, on the thread that made the call. It nests.
+
+    While all listeners are `live`, so are the snapshots, and the records have no slots.
+    """
+    subscriber = _Subscriber(listener, live, herald)
     with installed():
-        _listeners.append(listener)
+        _subscribers.append(subscriber)
         try:
             yield
         finally:
-            _listeners.remove(listener)
-            if not _listeners:
+            _subscribers.remove(subscriber)
+            if not _subscribers:
                 _thread.awaiting_setup = None
 
 
@@ -115,7 +165,7 @@ def _intercept(call: Invocation) -> Any:
     ctx = call.args[0] if call.args and isinstance(call.args[0], FunctionCtx) else None
     # A method that passes its ctx on, as to a base class, answers for the whole of the work.
     delegated = ctx is not None and any(ctx is other for other in _thread.contexts)
-    if not _listeners or delegated or call.cls.__module__.startswith(_PLUMBING):
+    if not _subscribers or delegated or call.cls.__module__.startswith(_PLUMBING):
         return call.run()
     _thread.contexts.append(ctx)
     try:
@@ -133,16 +183,27 @@ def _forward(call: Invocation, ctx: Any) -> Any:
     first = 0 if ctx is None else 1
     facts = _facts_of(call)
     names, given, kwargs = facts.parameters[first:], call.args[first:], call.kwargs
-    # The observer has checked the operator behind a generated Function.
-    generated = call.cls.__name__.startswith(_GENERATED)
-    snapshot = Snapshot({} if generated else tree.named_tensors(names, given, kwargs))
-    arguments = tuple(Slot.of(*pair) for pair in [*zip(names, given, strict=True), *kwargs.items()])
-    forward = _Forward(call.cls, facts, snapshot, arguments, call.run())
+    if not facts.generated:
+        for subscriber in tuple(_subscribers):
+            if subscriber.herald:
+                subscriber.herald(call.cls, facts.builtin, given, kwargs)
+    tensors, arguments = {}, None
+    measurement = _Measurement()
+    with measurement:
+        tensors = tree.named_tensors(names, given, kwargs)
+        # The observer checks the operator behind a generated Function.
+        if not facts.generated:
+            measurement.add(tensors)
+        if not measurement.live and not facts.generated:
+            pairs = [*zip(names, given, strict=True), *kwargs.items()]
+            arguments = tuple(Slot.of(*pair) for pair in pairs)
+    output = running.call(facts.label, call.run)
+    forward = _Forward(call.cls, facts, measurement, tensors, arguments, output)
     if ctx is None:
         _thread.awaiting_setup = forward
-    elif not generated:
+    else:
         _finish_forward(forward, ctx)
-    return forward.output
+    return output
 
 
 def _setup_context(call: Invocation) -> Any:
@@ -156,62 +217,106 @@ def _setup_context(call: Invocation) -> Any:
 
 
 def _finish_forward(forward: _Forward, ctx: Any) -> None:
-    unwrap = torch.func.debug_unwrap
-    dirty = {id(unwrap(t)) for t in ctx.dirty_tensors or () if isinstance(t, torch.Tensor)}
-    writable = [id(unwrap(tensor)) in dirty for tensor in forward.snapshot.tensors.values()]
-    effects = forward.snapshot.finish(tree.tensors_in(forward.output, "result"), writable)
-    setattr(ctx, _ARGUMENTS, forward.arguments)
-    facts = forward.facts
-    _emit(Call("forward", facts.name, facts.builtin, facts.location, effects))
+    facts, measurement, effects = forward.facts, forward.measurement, NO_EFFECTS
+    with measurement:
+        results = tree.tensors_in(forward.output, "result")
+        marked = ctx.dirty_tensors or ()
+        dirty = set(map(id, unwrapped(t for t in marked if isinstance(t, torch.Tensor))))
+        # PyTorch's own Functions, such as SyncBatchNorm, update their buffers unmarked.
+        writable = [
+            bool(dirty and id(torch.func.debug_unwrap(tensor)) in dirty)
+            or (facts.builtin and not tensor.requires_grad)
+            for tensor in forward.tensors.values()
+        ]
+        for snapshot in measurement.snapshots:
+            effects = snapshot.finish(results, writable)
+        setattr(ctx, _LEGACY, (forward.arguments, _shared(ctx, forward.tensors, writable, results)))
+    if not facts.generated:
+        _emit("forward", facts, measurement, effects)
+
+
+def _shared(
+    ctx: Any,
+    inputs: dict[str, torch.Tensor],
+    written: list[bool],
+    results: dict[str, torch.Tensor],
+) -> dict[str, Shared]:
+    saved = tree.tensors_in(ctx.to_save, _SAVED)
+    if not saved:
+        return {}
+    visible = [*inputs.items(), *results.items()]
+    indices = _native.load().first_overlapping(
+        unwrapped(saved.values()), unwrapped(tensor for _, tensor in visible)
+    )
+    found = {}
+    for key, index in zip(saved, indices, strict=True):
+        if index < 0:
+            continue
+        name, tensor = visible[index]
+        if index < len(inputs):
+            found[key] = Shared(name, False, written[index] or not tensor.requires_grad)
+        else:
+            inexact = tensor.dtype.is_floating_point or tensor.dtype.is_complex
+            marked = any(tensor is other for other in ctx.non_differentiable or ())
+            found[key] = Shared(name, True, marked or not inexact)
+    return found
 
 
 def _backward(call: Invocation, ctx: Any) -> Any:
-    facts = _facts_of(call)
-    cotangents = Snapshot(tree.named_tensors(facts.parameters[1:], call.args[1:], call.kwargs))
-    _thread.saved[id(ctx)] = None
+    facts, measurement, effects = _facts_of(call), _Measurement(), NO_EFFECTS
+    with measurement:
+        measurement.add(tree.named_tensors(facts.parameters[1:], call.args[1:], call.kwargs))
+    _thread.unread[id(ctx)] = measurement
     try:
-        returned = call.run()
+        returned = running.call(facts.label, call.run)
     finally:
-        saved = _thread.saved.pop(id(ctx))
-    parts = [snapshot.finish({}) for snapshot in (cotangents, saved) if snapshot]
-    gradients = returned if isinstance(returned, tuple) else (returned,)
-    record = Call(
-        "backward",
-        facts.name,
-        facts.builtin,
-        facts.location,
-        Effects(
-            writes=tuple(write for part in parts for write in part.writes),
-            unchecked=tuple(argument for part in parts for argument in part.unchecked),
-        ),
-        arguments=getattr(ctx, _ARGUMENTS, None),
-        needs_input_grad=tuple(ctx.needs_input_grad),
-        gradients=tuple(None if g is None else Slot.of("gradient", g) for g in gradients),
-    )
-    _emit(record)
+        _thread.unread.pop(id(ctx), None)
+    with measurement:
+        for snapshot in measurement.snapshots:
+            effects = (
+                snapshot.finish({}) if effects is NO_EFFECTS else effects + snapshot.finish({})
+            )
+    legacy: _Legacy = getattr(ctx, _LEGACY, (None, None))
+    details: dict[str, Any] = {"arguments": legacy[0], "shared": legacy[1]}
+    if not measurement.live:
+        gradients = returned if isinstance(returned, tuple) else (returned,)
+        details["needs_input_grad"] = tuple(ctx.needs_input_grad)
+        details["gradients"] = tuple(
+            None if gradient is None else Slot.of("gradient", gradient) for gradient in gradients
+        )
+    _emit("backward", facts, measurement, effects, **details)
     return returned
 
 
 @uncompiled.all_frames
 def _on_saved_tensors(ctx: Any, tensors: tuple[torch.Tensor | None, ...]) -> None:
-    if id(ctx) in _thread.saved and _thread.saved[id(ctx)] is None:
-        _thread.saved[id(ctx)] = Snapshot(tree.tensors_in(tensors, "saved_tensors"))
+    if measurement := _thread.unread.pop(id(ctx), None):
+        with measurement:
+            measurement.add(tree.tensors_in(tensors, _SAVED))
 
 
 def _facts_of(call: Invocation) -> _Facts:
     known = _facts.setdefault(call.cls, {})
     key = (call.method, len(call.args), getattr(call.fn, "__code__", None))
-    if key not in known:
-        method = "forward" if call.method == "forward" else "backward"
-        name, source = custom_op_behind(call.cls) or (call.cls.__name__, call.fn)
-        own = source is call.fn
-        known[key] = _Facts(
-            name,
-            own and call.cls.__module__.startswith("torch."),
-            location_of(source, f"{name}.{method}" if own else None),
-            tree.positional_names(source if method == "backward" else call.fn, len(call.args)),
-        )
-    return known[key]
+    if facts := known.get(key):
+        return facts
+    method = "forward" if call.method == "forward" else "backward"
+    name, source = custom_op_behind(call.cls) or (call.cls.__name__, call.fn)
+    own = source is call.fn
+    if method == "forward" and not own:
+        kernel = _torch_private.attribute(_torch_private.CUSTOM_OPS[name], "_init_fn")
+        parameters = ["ctx", *tree.positional_names(kernel, len(call.args) - 1)]
+    else:
+        parameters = tree.positional_names(source, len(call.args))
+    facts = known[key] = _Facts(
+        name,
+        f"{name}.{method}",
+        own and call.cls.__module__.startswith("torch."),
+        call.cls.__name__.startswith(_GENERATED),
+        location_of(source, f"{name}.{method}" if own else None),
+        parameters,
+    )
+    return facts
 
 
 def custom_op_behind(cls: type) -> tuple[str, Callable[..., Any]] | None:
@@ -224,6 +329,18 @@ def custom_op_behind(cls: type) -> tuple[str, Callable[..., Any]] | None:
     return None
 
 
-def _emit(call: Call) -> None:
-    for listener in tuple(_listeners):
-        listener(call)
+def _emit(
+    kind: Kind, facts: _Facts, measurement: _Measurement, effects: Effects, **details: Any
+) -> None:
+    call = Call(
+        kind,
+        facts.name,
+        facts.builtin,
+        facts.location,
+        effects,
+        communicated=measurement.communicated(),
+        failure=measurement.failure,
+        **details,
+    )
+    for subscriber in tuple(_subscribers):
+        subscriber.listener(call)

@@ -47,14 +47,6 @@ def recording() -> Iterator[Recording]:
 
 def _operator_call(record: Any) -> Call:
     op = record.op
-    names = op.argument_names
-
-    def item(place: Any) -> str:
-        return "" if place.item is None else f"[{place.item}]"
-
-    def result(place: Any) -> str:
-        return ("result" if op.result_count == 1 else f"result[{place.position}]") + item(place)
-
-    effects = Effects.of(record.effects, lambda at: names[at.position] + item(at), result)
+    effects = Effects.of(record.effects, op.argument_name, op.result_name)
     location = None if op.builtin else operator_location(op.name, op.registration)
     return Call("operator", op.name, op.builtin, location, effects, schema=op.schema)

@@ -1,6 +1,6 @@
 """What the hooks tell of one call. A record holds no tensor, so keeping it changes nothing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ class Write:
     change: str  # "none", "values", "metadata" or "unmeasured"
     declared: bool
     footprint: Footprint
+    inherited: bool = False  # A call inside this one has been blamed for it.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Alias:
     declared: bool
     tracked: bool  # Autograd knows of it.
     footprint: Footprint
+    inherited: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Effects:
     writes: tuple[Write, ...] = ()
     aliases: tuple[Alias, ...] = ()
     unchecked: tuple[str, ...] = ()  # The arguments whose values cannot be vouched for.
+    # In a live program: arguments on a device, each with a comparison that the device has to make.
+    pending: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
     def of(
@@ -45,7 +49,7 @@ class Effects:
     ) -> "Effects":
         """Converts the extension's verdict, given the names of its places."""
         writes = (
-            Write(argument(w.argument), w.change.name.lower(), w.declared, w.footprint)
+            Write(argument(w.argument), w.change.name.lower(), w.declared, w.footprint, w.inherited)
             for w in native.writes
         )
         aliases = (
@@ -56,10 +60,25 @@ class Effects:
                 a.declared,
                 a.tracked,
                 a.footprint,
+                a.inherited,
             )
             for a in native.aliases
         )
-        return cls(tuple(writes), tuple(aliases), tuple(map(argument, native.unchecked)))
+        pending = tuple((argument(c.argument), c) for c in native.pending)
+        return cls(tuple(writes), tuple(aliases), tuple(map(argument, native.unchecked)), pending)
+
+    def __add__(self, other: "Effects") -> "Effects":
+        if other is NO_EFFECTS:
+            return self
+        return Effects(
+            self.writes + other.writes,
+            self.aliases + other.aliases,
+            self.unchecked + other.unchecked,
+            self.pending + other.pending,
+        )
+
+
+NO_EFFECTS = Effects()
 
 
 @dataclass(frozen=True)
@@ -78,6 +97,15 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Shared:
+    """An input or a result of forward, which shares elements with a saved tensor."""
+
+    name: str
+    is_result: bool
+    is_buffer: bool  # It has no gradient, or forward writes it too.
+
+
+@dataclass(frozen=True)
 class Call:
     """One call that returned."""
 
@@ -92,26 +120,36 @@ class Call:
     arguments: tuple[Slot, ...] | None = None
     needs_input_grad: tuple[bool, ...] = ()
     gradients: tuple[Slot | None, ...] = ()
+    shared: Mapping[str, Shared] | None = None  # By the name of the saved tensor.
+    # Of a Function.
+    communicated: bool = False  # It called a collective. Known only while there is an observer.
+    failure: str | None = None  # Why it could not be checked.
 
 
 class Snapshot:
-    """The state of named tensors before a call that has no schema."""
+    """The state of named tensors before a call that has no schema. Finish it on the same thread.
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+    In a `live` program no device is waited for, and what others may have written is unchecked.
+    """
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], *, live: bool = False) -> None:
         self.tensors = dict(tensors)
-        self._check = _native.load().CallCheck(_unwrapped(self.tensors))
+        self._check = _native.load().CheckedCall(unwrapped(self.tensors.values()), live)
 
     def finish(
         self, results: Mapping[str, torch.Tensor], writable: Sequence[bool] | None = None
     ) -> Effects:
         """Compares with the state now. `writable` has a flag for each tensor."""
+        flags = writable or [False] * len(self.tensors)
+        verdict = self._check.finish(unwrapped(results.values()), flags)
+        if verdict is None:
+            return NO_EFFECTS
         arguments, result_names = list(self.tensors), list(results)
-        verdict = self._check.finish(_unwrapped(results), writable or [False] * len(arguments))
         return Effects.of(
             verdict, lambda at: arguments[at.position], lambda at: result_names[at.position]
         )
 
 
-def _unwrapped(tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+def unwrapped(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Under torch.func, the tensors that hold the memory. They are only read."""
-    return [torch.func.debug_unwrap(tensor) for tensor in tensors.values()]
+    return list(map(torch.func.debug_unwrap, tensors))

@@ -12,6 +12,8 @@ from opvet import _torch_private
 
 Rebuild = Callable[[Iterator[Any]], Any]
 
+_SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
+
 
 def flatten(value: Any, name: str) -> tuple[list[tuple[str, Any]], Rebuild]:
     """The leaves, named as `name[0]` or `name.field`, and a function that nests new ones alike.
@@ -43,6 +45,17 @@ def flatten(value: Any, name: str) -> tuple[list[tuple[str, Any]], Rebuild]:
 
 
 def tensors_in(value: Any, name: str) -> dict[str, torch.Tensor]:
+    # The watch comes here for every argument of every Function, and pytrees are slow.
+    if isinstance(value, torch.Tensor):
+        return {name: value}
+    if type(value) in _SCALARS:
+        return {}
+    if type(value) in (tuple, list):
+        found = {}
+        for index, item in enumerate(value):
+            if type(item) not in _SCALARS:
+                found.update(tensors_in(item, f"{name}[{index}]"))
+        return found
     return {path: leaf for path, leaf in flatten(value, name)[0] if isinstance(leaf, torch.Tensor)}
 
 
