@@ -143,7 +143,7 @@ def test_ignore(ignore):
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="unknown ops 'aten'.*custom, all"):
+    with pytest.raises(ValueError, match=r"unknown ops 'aten'.*custom, all"):
         opvet.watch("aten")
     with pytest.raises(ValueError, match="Did you mean 'undeclared-alias'"):
         opvet.watch(ignore=["undeclared_alias"])
