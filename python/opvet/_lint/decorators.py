@@ -9,7 +9,7 @@ from opvet._lint.scopes import Scope, last_name
 # By the last name alone, because libraries pick these by the version of torch, or stub them.
 _KNOWN = re.compile(
     r"staticmethod|classmethod|abstractmethod|once_differentiable|\w*custom_[fb]wd|custom_op"
-    r"|triton_op|no_type_check|override|final|allow_in_graph"
+    r"|triton_op|register_kernel|no_type_check|override|final|allow_in_graph"
 )
 _KNOWN_PREFIXES = (
     "functools.cache",
@@ -28,7 +28,7 @@ _KNOWN_PREFIXES = (
 
 
 def names_of(definition: Scope) -> list[str]:
-    return [last_name(_callee(node)) for node in getattr(definition.node, "decorator_list", ())]
+    return [last_name(_callee(node)) for node in definition.decorators]
 
 
 class Decorators:
@@ -40,7 +40,7 @@ class Decorators:
     def opaque(self, definition: Scope) -> str | None:
         """The name of a decorator that may change the arguments or the result, if there is one."""
         assert definition.parent
-        for node in getattr(definition.node, "decorator_list", ()):
+        for node in definition.decorators:
             if not self._is_transparent(node, definition.parent):
                 return last_name(_callee(node)) or "a decorator"
         return None
@@ -48,7 +48,7 @@ class Decorators:
     def hides_parameters(self, definition: Scope) -> str | None:
         """The name of a decorator whose wrapper takes `*args` in place of the parameters."""
         assert definition.parent
-        for node in getattr(definition.node, "decorator_list", ()):
+        for node in definition.decorators:
             symbol = self._resolver.resolve(_callee(node), definition.parent)
             if symbol in self._variadic or last_name(_callee(node)).endswith("custom_fwd"):
                 return last_name(_callee(node))
@@ -124,8 +124,14 @@ def _is_relay(wrapper: ast.FunctionDef, wrapped: set[str]) -> bool:
     assignments = [node for node in nodes if isinstance(node, ast.Assign)]
     names = {last_name(node) for node in returned if isinstance(node, ast.Name)}
     sources = [node.value for node in assignments if last_name(node.targets[0]) in names]
-    altered = [node for node in sources if not isinstance(node, ast.Call | ast.Name)]
-    return not altered and all(call in returned or call in sources for call in calls)
+    if any(type(node) is ast.AugAssign and last_name(node.target) in names for node in nodes):
+        return False
+    if not all(isinstance(node, ast.Call | ast.Name) for node in sources):
+        return False
+    built = (node for node in (*sources, *returned) if node and not isinstance(node, ast.Name))
+    if any(last_name(part) in names for node in built for part in ast.walk(node)):
+        return False
+    return all(call in returned or call in sources for call in calls)
 
 
 def _changes_arguments(node: ast.AST, wrapper: ast.FunctionDef) -> bool:

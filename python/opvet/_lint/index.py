@@ -2,35 +2,26 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from opvet._lint import call_sites
+from opvet._lint.call_sites import Call
 from opvet._lint.modules import Modules
 from opvet._lint.resolver import Apply, Expression, Resolver, Symbol
 from opvet._lint.scopes import Scope, last_name
-from opvet._lint.source import TOO_DEEP, Site, Source
+from opvet._lint.source import TOO_DEEP, Source
 
 _DEFINERS = {"custom_op", "triton_op"}
-_REGISTRARS = {"register_autograd", "register_fake", "impl_abstract"}
+_REGISTRARS = {"register_autograd", "register_fake", "impl_abstract", "register_kernel"}
 # A file is searched if it has one of these words, or a name that has been found to matter.
 _SEEDS = {"Function", "InplaceFunction", "apply", *_DEFINERS, *_REGISTRARS}
 _METHODS = re.compile(rb"def (?:backward\(|vjp\(|forward\(\s*ctx)")
+# After a word: anything but the rest of a word, or of a sentence.
+_USE = re.compile(r"(?!\w| (?!as |if |else )[a-z]+ )|(?<=class) ")
+# Before a word: the start of a longer one, or an owner that has nothing of the project's.
+_NO_USE = re.compile(r"(?<=\w)|(?<=\bdef )|(?<=\btl\.)|(?<=\bself\.)|(?<=[^.]\btorch\.)")
+_TORCH_MODULES = ("torch.autograd.", "torch.library.", "torch._library.", "torch.ops.")
 _WORD_BYTES = bytes(c if c > 127 or chr(c).isalnum() or c == ord("_") else 32 for c in range(256))
-
-
-@dataclass(frozen=True)
-class Call:
-    node: ast.Call
-    scope: Scope
-
-    @property
-    def site(self) -> Site:
-        return Site(self.scope.source, self.node)
-
-    def argument(self, position: int | None, name: str) -> ast.expr | None:
-        if position is not None and position < len(self.node.args):
-            return self.node.args[position]
-        return next((k.value for k in self.node.keywords if k.arg == name), None)
 
 
 @dataclass
@@ -43,6 +34,7 @@ class Operator:
     autograd: Call | None = None
     backward: Scope | None = None
     fakes: list[Scope] = field(default_factory=list)
+    kernels: list[Scope] = field(default_factory=list)  # For one kind of device each.
     calls: list[Call] = field(default_factory=list)
 
 
@@ -57,7 +49,14 @@ class Index:
         self._registrations: list[tuple[Call, Symbol]] = []  # With what each is applied to.
         self._seen: set[ast.AST] = set()
         self._names: set[str] = set()
+        self._local_names: set[str] = set()
+        self._own_calls: list[tuple[Scope, Call]] = []
+        self._expected_errors: set[tuple[Source, int]] = set()  # Lines.
         self._search()
+        self.bases = {base for cls in self.functions for base in resolver.lineage(cls)[1:]}
+        for cls, call in self._own_calls:
+            if cls in self.functions and cls not in self.bases:  # Else `cls` may be a subclass.
+                self.functions[cls].append(call)
         for call, decorated in self._registrations:
             self._register(call, decorated)
         for call in self._calls:
@@ -72,26 +71,28 @@ class Index:
         while names:
             encoded = {name.encode() for name in names}
             for source, present in words.items():
-                hits = [word.decode() for word in present & encoded]
-                if hits or source in forced:
-                    self._search_file(source, hits + ["class"] * (source in forced))
+                hits = {word.decode() for word in present & encoded}
+                self._search_file(source, hits | {"class"} if source in forced else hits)
             names = self._names - known
             known |= names
             forced = set()
 
-    def _search_file(self, source: Source, words: list[str]) -> None:
-        try:
-            lines = list(_lines_with(source.text, words))
-            for node, scope in self._modules.scope(source).nodes_on(lines):
-                if isinstance(node, ast.alias):
-                    if node.asname and node.name in words:
-                        self._names.add(node.asname)
-                elif node not in self._seen:
-                    self._visit(node, scope, words)
-        except RecursionError:
-            source.problem = 1, TOO_DEEP
+    def _search_file(self, source: Source, words: set[str]) -> None:
+        """The names of variables inside functions are looked for in this file alone."""
+        known = set(words)
+        while words:
+            self._local_names = set()
+            try:
+                if lines := _lines_with(source.text, words):
+                    for node, scope in self._modules.scope(source).nodes_on(lines):
+                        if node not in self._seen:
+                            self._visit(node, scope, words)
+            except RecursionError:
+                source.problem = 1, TOO_DEEP
+            words = self._local_names - known
+            known |= words
 
-    def _visit(self, node: ast.AST, scope: Scope, words: list[str]) -> None:
+    def _visit(self, node: ast.AST, scope: Scope, words: set[str]) -> None:
         if isinstance(node, ast.ClassDef):
             if self._resolver.is_function_class(scope.child(node)):
                 self._add_function(scope.child(node))
@@ -100,18 +101,44 @@ class Index:
                 self._visit_library_call(_as_call(decorator), scope, scope.child(node))
                 self._seen.add(decorator)
             self._seen.add(node)
+        elif isinstance(node, ast.alias):
+            if node.asname and node.name in words:
+                self._add_name(node.asname, scope)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
-            value = node.value
-            while isinstance(value, ast.Call) or last_name(value) == "default":
-                value = value.func if isinstance(value, ast.Call) else value.value  # type: ignore[union-attr]
-            is_alias = not isinstance(node.value, ast.Call) or last_name(value) in _DEFINERS
-            if is_alias and last_name(value) in words:
-                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                self._names.update(t.id for t in targets if isinstance(t, ast.Name))
+            if self._is_alias(node.value, scope, words):
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    if isinstance(target, ast.Name):
+                        self._add_name(target.id, scope)
+                    elif isinstance(symbol := self._resolver.resolve(node.value, scope), Apply):
+                        self._seen.add(node)
+                        calls = call_sites.through_attribute(target, scope)
+                        self._add_function(symbol.owner).extend(calls)
         elif isinstance(node, ast.Call):
             self._visit_call(node, scope, words)
+        elif isinstance(node, ast.With) and call_sites.expects_error(node):
+            lines = range(node.lineno, (node.end_lineno or 0) + 1)
+            self._expected_errors.update((scope.source, line) for line in lines)
 
-    def _visit_call(self, node: ast.Call, scope: Scope, words: list[str]) -> None:
+    def _add_name(self, name: str, scope: Scope) -> None:
+        is_local = scope.parent is not None and not scope.is_class
+        (self._local_names if is_local else self._names).add(name)
+
+    def _is_alias(self, value: ast.expr | None, scope: Scope, words: set[str]) -> bool:
+        """Whether the value is an operator, or another name for something that is looked for."""
+        if isinstance(value, ast.Call) and last_name(value.func) == "staticmethod" and value.args:
+            value = value.args[0]
+        if isinstance(value, ast.Call):
+            definer = value.func.func if isinstance(value.func, ast.Call) else value.func
+            return last_name(definer) in _DEFINERS
+        if _called_name(value) not in words:
+            return False
+        symbol = self._resolver.resolve(value, scope)
+        if isinstance(symbol, Scope) and symbol.is_class:
+            return self._resolver.is_function_class(symbol)
+        is_torch = isinstance(symbol, str) and symbol.startswith(_TORCH_MODULES)
+        return is_torch or isinstance(symbol, Apply) or bool(self._operator(symbol))
+
+    def _visit_call(self, node: ast.Call, scope: Scope, words: set[str]) -> None:
         func = node.func
         if isinstance(func, ast.Call) and len(node.args) == 1:  # A decorator, applied by hand.
             if last_name(func.func) in words:
@@ -119,20 +146,23 @@ class Index:
                 self._visit_library_call(func, scope, target, Expression(node, scope))
                 self._seen.update([node, func])
             return
-        if isinstance(func, ast.Attribute) and func.attr == "default":
-            func = func.value
-        if last_name(func) not in words:
+        if _called_name(func) not in words:
             return
         self._seen.add(node)
-        if not self._visit_library_call(node, scope, None, Expression(node, scope)):
-            symbol = self._resolver.resolve(node.func, scope)
-            if isinstance(symbol, Apply):
-                self._add_function(symbol.owner).append(Call(node, scope))
-            elif symbol:
-                self._calls.append(Call(node, scope))
+        if self._visit_library_call(node, scope, None, Expression(node, scope)):
+            return
+        if (scope.source, node.lineno) in self._expected_errors:
+            return
+        symbol = self._resolver.resolve(func, scope)
+        if isinstance(symbol, Apply):
+            self._add_function(symbol.owner).append(call_sites.spelt_out(node, scope))
+        elif symbol:
+            self._calls.append(call_sites.spelt_out(node, scope))
+        elif cls := call_sites.own_class(node, scope):
+            self._own_calls.append((cls, call_sites.spelt_out(node, scope)))
 
     def _add_function(self, cls: Scope) -> list[Call]:
-        self._names.add(cls.name)
+        self._add_name(cls.name, cls.parent or cls)
         return self.functions.setdefault(cls, [])
 
     def _visit_library_call(
@@ -155,7 +185,8 @@ class Index:
         operator = Operator(name if isinstance(name, str) else function.name, call, function)
         self.operators.append(operator)
         self._operators[result or function] = self._operators[_ops_path(operator.name)] = operator
-        self._names.update([function.name, operator.name.rpartition(":")[2]])
+        self._add_name(function.name, scope)
+        self._names.add(operator.name.rpartition(":")[2])
         return True
 
     def _operator(self, symbol: Symbol) -> Operator | None:
@@ -170,11 +201,11 @@ class Index:
         symbol = _ops_path(name) if isinstance(name, str) else resolve(subject, call.scope)
         operator = self._operator(symbol)
         if last_name(func) != "register_autograd":
-            fake = decorated or resolve(
-                call.argument(is_free, "func" if is_free else "fn"), call.scope
-            )
-            if operator and isinstance(fake, Scope) and _is_function(fake):
-                operator.fakes.append(fake)
+            is_kernel = last_name(func) == "register_kernel"
+            given = call.argument(is_free + is_kernel, "func" if is_free else "fn")
+            function = decorated or resolve(given, call.scope)
+            if operator and isinstance(function, Scope) and function.is_readable:
+                (operator.kernels if is_kernel else operator.fakes).append(function)
             return
         if operator is None or operator.autograd:
             if not is_free and operator is None:
@@ -188,12 +219,26 @@ class Index:
             operator.backward = backward
 
 
-def _lines_with(text: str, words: Iterable[str]) -> Iterator[int]:
-    line, counted = 1, 0
-    for match in re.finditer("|".join(map(re.escape, words)), text):
-        line += text.count("\n", counted, match.start())
-        counted = match.start()
-        yield line
+def _lines_with(text: str, words: set[str]) -> list[int]:
+    """Where the words may be code that matters. A hit in a function has that function parsed."""
+    starts = []
+    for word in words:
+        at = text.find(word)
+        while at >= 0:
+            if _USE.match(text, at + len(word)) and not _NO_USE.match(text, at):
+                starts.append(at)
+            at = text.find(word, at + len(word))
+    lines, line, counted = [], 1, 0
+    for start in sorted(starts):
+        line += text.count("\n", counted, start)
+        counted = start
+        lines.append(line)
+    return lines
+
+
+def _called_name(func: ast.expr | None) -> str:
+    is_overload = isinstance(func, ast.Attribute) and func.attr == "default"
+    return last_name(func.value if is_overload else func)  # type: ignore[union-attr]
 
 
 def _as_call(decorator: ast.expr) -> ast.Call:
@@ -207,7 +252,7 @@ def _is_in_torch(symbol: Symbol) -> bool:
 
 
 def _is_function(symbol: Symbol) -> bool:
-    return isinstance(symbol, Scope) and not isinstance(symbol.node, ast.ClassDef)
+    return isinstance(symbol, Scope) and not symbol.is_class
 
 
 def _ops_path(name: str) -> str:

@@ -11,7 +11,7 @@ from opvet._lint.scopes import Scope
 from opvet._lint.source import Source
 
 # These are known by name, and never read.
-LIBRARIES = frozenset({"torch", "triton", *sys.stdlib_module_names})
+LIBRARIES = frozenset({"numpy", "torch", "triton", *sys.stdlib_module_names})
 
 
 class Modules:
@@ -52,25 +52,31 @@ class Modules:
         return module if self.exists(module) else None
 
     def _find_top_level(self, folder: str, name: str) -> str | None:
-        """The nearest above the importer, else the only one of that name among the linted files."""
-        for root in (Path(folder), *Path(folder).parents):
-            if (root / "__init__.py").is_file():
-                continue  # A package's own folder is not on sys.path.
-            module = str(root / name)
+        """The nearest above the importer, else the only one of that name among the linted files.
+
+        As in Python, a folder without `__init__.py` is the last resort.
+        """
+        ends = [at for at, character in enumerate(f"{folder}/") if character == "/"]
+        # A package's own folder is not on sys.path.
+        roots = [folder[:end] for end in reversed(ends) if not self._is_package(folder[:end])]
+        modules = [f"{root}/{name}" for root in roots]
+        for module in modules:
             is_above = f"{folder}/".startswith(f"{module}/")
             if self._file(module) or (is_above and not self._file(f"{module}/{name}")):
                 return module
-        candidates = self._linted_top_levels.get(name, [])
-        return candidates[0] if len(candidates) == 1 else None
+        if candidates := self._linted_top_levels.get(name):
+            return candidates[0] if len(candidates) == 1 else None
+        return next(filter(self.exists, modules), None)
 
     @functools.cached_property
     def _linted_top_levels(self) -> dict[str, list[str]]:
-        paths = [Path(source.path) for source in self.linted]
-        packages = {path.parent for path in paths if self._is_package(str(path.parent))}
+        files = {source.path.removesuffix(".py") for source in self.linted}
+        packages = filter(self._is_package, {file.rpartition("/")[0] for file in files})
         found: dict[str, list[str]] = {}
-        for module in packages | {path.with_suffix("") for path in paths}:
-            if not self._is_package(str(module.parent)):
-                found.setdefault(module.name, []).append(str(module))
+        for module in files.union(packages):
+            parent, _, name = module.rpartition("/")
+            if not self._is_package(parent):
+                found.setdefault(name, []).append(module)
         return found
 
     def _is_package(self, folder: str) -> bool:

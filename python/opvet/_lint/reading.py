@@ -4,16 +4,29 @@ import ast
 from typing import Any
 
 from opvet._lint import decorators
+from opvet._lint.call_sites import Call
 from opvet._lint.decorators import Decorators
 from opvet._lint.flow import context, functions
 from opvet._lint.flow.functions import Arguments
 from opvet._lint.flow.interpreter import Interpreter
 from opvet._lint.flow.machine import Frame, State
 from opvet._lint.flow.trace import Return, Trace
-from opvet._lint.flow.values import CTX, NONE, Count, Items, Member, Star, Unknown, Value
-from opvet._lint.index import Call, Index, Operator
+from opvet._lint.flow.values import (
+    CTX,
+    NONE,
+    Const,
+    Count,
+    Items,
+    Member,
+    Star,
+    Unknown,
+    Value,
+    alternatives,
+    is_tensor,
+)
+from opvet._lint.index import Index, Operator
 from opvet._lint.resolver import Resolver, Symbol
-from opvet._lint.scopes import Definition, Scope
+from opvet._lint.scopes import Scope
 from opvet._lint.signature import Parameter, Signature
 from opvet._lint.source import Site
 from opvet._lint.subject import Subject
@@ -24,9 +37,14 @@ class Reader:
         self._resolver = resolver
         self._decorators = Decorators(resolver)
         self._kernels: dict[Scope, Any] = {}
-        self._bases = {base for cls in index.functions for base in resolver.lineage(cls)[1:]}
+        self._bases = index.bases
 
-    def function(self, cls: Scope, calls: list[Call]) -> Subject:
+    def _run(self, subject: Subject, thorough: bool) -> "_Run":
+        machine = Interpreter(self._resolver, self._decorators, self._kernels)
+        machine.reads_every_call = thorough
+        return _Run(subject, machine)
+
+    def function(self, cls: Scope, calls: list[Call], thorough: bool) -> Subject:
         assert isinstance(cls.node, ast.ClassDef)
         subject = Subject(cls.name, Site(cls.source, cls.node), self._resolver, calls, cls=cls)
         lineage = self._resolver.lineage(cls)
@@ -38,8 +56,11 @@ class Reader:
         if name := self._decorators.opaque(cls):
             subject.unreadable = f"@{name} may change the class"
             return subject
+        if any(f"{cls.name}.{member} = " in cls.source.text for member in members):
+            subject.unreadable = "one of its methods is replaced"
+            return subject
         subject.has_setup_context = not isinstance(setup, str)
-        run = _Run(subject, Interpreter(self._resolver, self._decorators, self._kernels))
+        run = self._run(subject, thorough)
         readable = self._readable(forward) if setup is not None else None
         if readable:
             skip = _bound(readable) + (not subject.has_setup_context)
@@ -59,16 +80,18 @@ class Reader:
             run.jvp(method)
         return subject
 
-    def operator(self, operator: Operator) -> Subject:
+    def operator(self, operator: Operator, thorough: bool) -> Subject:
         place = operator.definition or operator.autograd
         assert place
         subject = Subject(operator.name, place.site, self._resolver, operator.calls)
         subject.operator = operator
-        run = _Run(subject, Interpreter(self._resolver, self._decorators, self._kernels))
+        run = self._run(subject, thorough)
         function = self._readable(operator.function)
-        if function and operator.definition and not operator.definition.argument(None, "schema"):
+        if function and operator.definition and _has_own_signature(function, operator.definition):
             subject.signature = Signature.of(function)
         inputs = run.inputs()
+        for kernel in operator.kernels:
+            run.forward(self._readable(kernel), inputs, with_ctx=False)
         result = run.forward(function if subject.signature else None, inputs, with_ctx=False)
         if operator.autograd:
             setup = operator.autograd.argument(None, "setup_context")
@@ -84,12 +107,22 @@ class Reader:
         elif isinstance(symbol, Scope) and (name := self._decorators.opaque(symbol)):
             run.subject.unreadable = f"@{name} may change what backward returns"
         else:
-            run.subject.unreadable = "backward's definition was not found"
+            run.subject.unreadable = "backward's definition was not found, or does not parse"
 
     def _readable(self, symbol: Symbol) -> Scope | None:
-        if isinstance(symbol, Scope) and isinstance(symbol.node, Definition):
+        if isinstance(symbol, Scope) and symbol.is_readable:
             return None if self._decorators.opaque(symbol) else symbol
         return None
+
+
+def _has_own_signature(function: Scope, definition: Call) -> bool:
+    """Whether the function's parameters are the operator's. A schema may have other defaults."""
+    schema = definition.argument(None, "schema")
+    if schema is None:
+        return True
+    signature = Signature.of(function)
+    is_plain = not signature.star and signature.required == len(signature.positional)
+    return is_plain and isinstance(schema, ast.Constant) and not {"=", "*"} & set(str(schema.value))
 
 
 def _bound(method: Scope) -> bool:
@@ -100,6 +133,7 @@ class _Run:
     def __init__(self, subject: Subject, machine: Interpreter) -> None:
         self.subject = subject
         self._machine = machine
+        self._keywords: dict[str, Value] = {}
         subject.context = machine.context
         machine.state.heap.update({context.SAVED: context.nothing_saved(), context.LAST_READ: NONE})
 
@@ -116,15 +150,19 @@ class _Run:
             if signature.star or count < len(values):
                 needs.append(Star(count=Count(-count)))
             if signature.star:
-                element = self._input(Parameter(signature.star, None, frozenset()))
+                element = self._input(Parameter(signature.star))
                 values.append(Star(element, Count(-len(values))))
-        inputs, self._machine.needs = Items(values), Items(needs)
+            if subject.operator:
+                self._keywords = {p.name: self._input(p) for p in signature.keyword_only}
+        labels = [subject.inputs.get(value, "") for value in values]  # type: ignore[call-overload]
+        inputs, self._machine.needs = Items(values, labels), Items(needs)
         inputs.role, self._machine.needs.role = "inputs", "needs"
         return inputs
 
     def _input(self, parameter: Parameter) -> Unknown:
         value = Unknown(2 << len(self.subject.inputs))
         value.tensor, value.tracked = parameter.is_tensor, not parameter.is_scalar
+        value.tensor_if, value.holds_tensors = value.sources, parameter.is_tensor_list
         self.subject.inputs[value] = parameter.name
         return value
 
@@ -133,11 +171,9 @@ class _Run:
             if with_ctx:
                 self._machine.escape(CTX)
             return Unknown()
-        keywords: dict[str, Value] = {}
-        if self.subject.operator:
-            keywords = {p.name: self._input(p) for p in self.subject.signature.keyword_only}
-        arguments = Arguments([*[CTX] * with_ctx, *inputs.values], keywords, False)
-        self.subject.forward.returns, result = self._follow(method, arguments, self.subject.forward)
+        arguments = Arguments([*[CTX] * with_ctx, *inputs.values], self._keywords, False)
+        returns, result = self._follow(method, arguments, self.subject.forward)
+        self.subject.forward.returns += returns
         return result
 
     def setup_context(self, method: Scope | None, inputs: Items, result: Value) -> None:
@@ -162,9 +198,34 @@ class _Run:
             use = subject.context
             cotangent.present = not values and use.materializes and not use.escaped
             subject.cotangents[cotangent] = name
-            values.append(Star(cotangent) if name == signature.star else cotangent)
+            if name == signature.star:
+                values.append(Star(cotangent, None if boxed else self._results_after(len(values))))
+            else:
+                values.append(cotangent)
         arguments = Arguments([CTX, *values], {}, False)
         subject.backward.returns, _ = self._follow(method, arguments, subject.backward)
+        self._note_differentiable_inputs()
+
+    def _results_after(self, count: int) -> Count | None:
+        """How many results follow the first `count`, if that goes by the number of arguments."""
+        results = [one for path in self.subject.forward.returns for one in alternatives(path.value)]
+        surpluses = {one.surplus if type(one) is Items else None for one in results}
+        surplus = surpluses.pop() if len(surpluses) == 1 else None
+        return None if surplus is None else Count(surplus - count)
+
+    def _note_differentiable_inputs(self) -> None:
+        """An input that some path has a gradient for is a tensor."""
+        inputs = [one for one in self.subject.inputs if one.tracked and not one.holds_tensors]
+        for path in self.subject.backward.returns:
+            for value in alternatives(path.value):
+                if type(value) is Items:
+                    gradients = value.values[: value.leading]
+                else:
+                    gradients = (value,) * is_tensor(value)
+                for position, gradient in enumerate(gradients):
+                    if any(type(one) is not Const for one in alternatives(gradient)):
+                        for one in inputs:
+                            one.tensor |= one.sources == 2 << position
 
     def jvp(self, method: Scope) -> None:
         self._machine.state.heap[context.SAVED] = Unknown()

@@ -2,10 +2,13 @@
 
 import ast
 import builtins
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from opvet._lint import literals
+from opvet._lint.literals import NOT_LITERAL
 from opvet._lint.modules import LIBRARIES, Modules
 from opvet._lint.scopes import Binding, Scope, last_name
 
@@ -14,6 +17,7 @@ _FUNCTION_BASES = {
     "torch.autograd.function.Function",
     "torch.autograd.function.InplaceFunction",
 }
+_APPLIES = {f"{base}.apply" for base in _FUNCTION_BASES}
 # Bases that add no forward, backward or apply.
 _EMPTY_BASES = {"builtins.object", "abc.ABC", "typing.Generic"}
 
@@ -42,8 +46,6 @@ class Expression:
 # or a function. None is anything unknown or ambiguous.
 Symbol = str | Scope | Module | Apply | Expression | None
 
-NOT_LITERAL: Any = object()
-
 
 class Resolver:
     def __init__(self, modules: Modules) -> None:
@@ -51,6 +53,7 @@ class Resolver:
         self._bound: dict[tuple[ast.AST, str], Symbol] = {}
         self._exported: dict[tuple[str, str], Symbol] = {}
         self._lineages: dict[Scope, list[Symbol]] = {}
+        self._literals: dict[Expression, Any] = {}
 
     def resolve(self, node: ast.AST | None, scope: Scope) -> Symbol:
         if isinstance(node, ast.Name):
@@ -66,19 +69,25 @@ class Resolver:
     def literal(self, node: ast.AST | None, scope: Scope) -> Any:
         """The value of a literal or of a name for one, else NOT_LITERAL."""
         symbol = self.resolve(node, scope)
-        try:
-            return ast.literal_eval(symbol.node) if isinstance(symbol, Expression) else NOT_LITERAL
-        except (ValueError, TypeError):
+        if not isinstance(symbol, Expression):
             return NOT_LITERAL
+        if symbol not in self._literals:
+            self._literals[symbol] = NOT_LITERAL  # In case of a cycle.
+            value_of = functools.partial(self.literal, scope=symbol.scope)
+            self._literals[symbol] = literals.evaluate(symbol.node, value_of)
+        return self._literals[symbol]
 
     def attribute(self, base: Symbol, name: str) -> Symbol:
         if isinstance(base, str):
             return f"{base}.{name}"
         if isinstance(base, Module):
             return self._export(base.path, name)
-        if isinstance(base, Scope) and isinstance(base.node, ast.ClassDef):
+        if isinstance(base, Scope) and base.is_class:
             member = self.member(self.lineage(base), name)
-            return Apply(base) if name == "apply" and isinstance(member, str) else member
+            return Apply(base) if member in _APPLIES else member
+        if isinstance(base, Expression) and name == "apply" and isinstance(base.node, ast.Call):
+            member = self.attribute(self.resolve(base.node.func, base.scope), name)
+            return member if isinstance(member, Apply) else None  # `Fn().apply` still works.
         return None
 
     def member(self, lineage: list[Symbol], name: str) -> Symbol:
@@ -102,7 +111,7 @@ class Resolver:
             order: list[Symbol] = [cls]
             for node in cls.node.bases:
                 base = self.resolve(node.value if type(node) is ast.Subscript else node, cls.parent)
-                if isinstance(base, Scope) and isinstance(base.node, ast.ClassDef):
+                if isinstance(base, Scope) and base.is_class:
                     order += self.lineage(base)
                 else:
                     order.append(base if isinstance(base, str) else None)
@@ -113,7 +122,7 @@ class Resolver:
 
     def _lookup(self, node: ast.Name, start: Scope) -> Symbol:
         for scope in start.visible():
-            if node.id in scope.bindings:
+            if node.id in scope.bindings and not scope.is_unbound_in_class(node):
                 return self._choose(scope, node.id, node.lineno if scope is start else None)
         if hasattr(builtins, node.id):
             return f"builtins.{node.id}"
@@ -197,8 +206,6 @@ def _is_none(node: ast.AST | None) -> bool:
 
 def _is_reassigned(scope: Scope, name: str) -> bool:
     """Whether another scope may assign the variable."""
-    text = scope.source.text
-    if isinstance(scope.node, ast.ClassDef):
-        return bool(re.search(rf"\.{name}\s*[-+]?=[^=]", text))
-    keyword = "global" if scope.parent is None else "nonlocal"
-    return bool(re.search(rf"{keyword} [\w, ]*\b{name}\b", text))
+    if scope.is_class:
+        return bool(re.search(rf"\.{name}\s*[-+]?=[^=]", scope.source.text))
+    return name in scope.source.rebound

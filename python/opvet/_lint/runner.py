@@ -1,5 +1,6 @@
 """Puts each Function and operator through the rules, and gathers the report."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -55,6 +56,8 @@ _RULES = (
 )
 _UNREAD = "unread-source"
 
+_Read = Callable[[bool], Subject]
+
 
 def run(paths: Sequence[Path], ignored: frozenset[str], excluded: list[files.Rules]) -> Report:
     """The results are one for each Function whose count is not decided, and then a summary."""
@@ -94,7 +97,7 @@ def run(paths: Sequence[Path], ignored: frozenset[str], excluded: list[files.Rul
     return Report(findings, [*results, Result(scope, "lint", status, decided)])  # type: ignore[arg-type]
 
 
-def _subjects(modules: Modules) -> Iterator[tuple[str, Site, bool, Callable[[], Subject]]]:
+def _subjects(modules: Modules) -> Iterator[tuple[str, Site, bool, _Read]]:
     resolver = Resolver(modules)
     index = Index(modules, resolver)
     reader = Reader(index, resolver)
@@ -108,9 +111,12 @@ def _subjects(modules: Modules) -> Iterator[tuple[str, Site, bool, Callable[[], 
         yield operator.name, place.site, bool(operator.autograd), read
 
 
-def _judge(site: Site, read: Callable[[], Subject]) -> tuple[list[Fault], str | None]:
+def _judge(site: Site, read: _Read) -> tuple[list[Fault], str | None]:
     try:
-        subject = read()
+        subject = read(False)
+        if gradient_count.has_unknown_length(subject):  # A helper that was skipped may tell.
+            with contextlib.suppress(RecursionError, TooComplex):
+                subject = read(True)
         faults = [fault for rule in _RULES for fault in rule(subject)]
         return faults, gradient_count.undecided(subject)
     except RecursionError:

@@ -24,7 +24,7 @@ class Binding(NamedTuple):
 class Scope:
     def __init__(self, source: Source, node: ast.AST, parent: "Scope | None") -> None:
         self.source = source
-        self.node = node
+        self._node = node
         self.parent = parent
         self._children: dict[ast.AST, Scope] = {}
 
@@ -33,9 +33,27 @@ class Scope:
             self._children[node] = Scope(self.source, node, self)
         return self._children[node]
 
+    @functools.cached_property
+    def node(self) -> ast.AST:
+        self.source.complete(self._node)
+        return self._node
+
     @property
     def name(self) -> str:
-        return getattr(self.node, "name", "<lambda>")
+        return getattr(self._node, "name", "<lambda>")
+
+    @property
+    def is_class(self) -> bool:
+        return type(self._node) is ast.ClassDef
+
+    @property
+    def is_readable(self) -> bool:
+        """It is a function, and parses."""
+        return isinstance(self.node, Definition) and self.node not in self.source.broken
+
+    @property
+    def decorators(self) -> list[ast.expr]:
+        return getattr(self._node, "decorator_list", [])
 
     @functools.cached_property
     def bindings(self) -> dict[str, list[Binding]]:
@@ -57,12 +75,16 @@ class Scope:
         yield self
         scope = self.parent
         while scope:
-            if not isinstance(scope.node, ast.ClassDef):
+            if not scope.is_class:
                 yield scope
             scope = scope.parent
 
     def is_within(self, other: "Scope") -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
+
+    def is_unbound_in_class(self, use: ast.Name) -> bool:
+        """In a class's `forward = staticmethod(forward)`, the second is an outer scope's."""
+        return self.is_class and use.lineno <= _last_line(self.bindings[use.id][0])
 
     def reaching(self, name: str, line: int | None) -> list[Binding]:
         """The bindings that a use can see: on `line` of this scope, or later from an inner one."""
@@ -81,19 +103,25 @@ class Scope:
 
     def nodes_on(self, lines: Sequence[int]) -> Iterator[tuple[ast.AST, "Scope"]]:
         """The nodes that span one of the sorted lines. A whole walk costs as much as a parse."""
-        pending = [(self.node, self)]
+        pending = [(self.node, self)] if lines else []
         while pending:
             node, scope = pending.pop()
             yield node, scope
             inner = scope.child(node) if type(node) in _SCOPES else scope
             decorators = getattr(node, "decorator_list", ())
+            if type(node) is ast.FunctionDef and _spans(lines, node.lineno, node.end_lineno or 0):
+                self.source.complete(node)
             for child in ast.iter_child_nodes(node):
                 if last := getattr(child, "end_lineno", None):
                     first = (getattr(child, "decorator_list", None) or [child])[0].lineno  # type: ignore[union-attr]
-                    at = bisect.bisect_left(lines, first)
-                    if at == len(lines) or lines[at] > last:
+                    if not _spans(lines, first, last):
                         continue
                 pending.append((child, scope if child in decorators else inner))
+
+
+def _spans(lines: Sequence[int], first: int, last: int) -> bool:
+    at = bisect.bisect_left(lines, first)
+    return at < len(lines) and lines[at] <= last
 
 
 def _last_line(binding: Binding) -> int:

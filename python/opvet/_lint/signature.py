@@ -14,8 +14,13 @@ _SEQUENCES = {"list", "List", "Sequence"}
 
 class Parameter(NamedTuple):
     name: str
-    default: ast.expr | None
-    types: frozenset[str]  # The names in its annotation, without those that only make a union.
+    default: ast.expr | None = None
+    annotation: ast.expr | None = None
+
+    @property
+    def types(self) -> frozenset[str]:
+        """The names in its annotation, without those that only make a union."""
+        return type_names(self.annotation) - _UNIONS
 
     @property
     def is_tensor(self) -> bool:
@@ -66,7 +71,7 @@ class Signature:
 
 
 def _parameter(arg: ast.arg, default: ast.expr | None) -> Parameter:
-    return Parameter(arg.arg, default, type_names(arg.annotation) - _UNIONS)
+    return Parameter(arg.arg, default, arg.annotation)
 
 
 def type_names(node: ast.expr | None) -> frozenset[str]:

@@ -1,6 +1,7 @@
 """One source file, parsed only when something needs it, and places in it."""
 
 import ast
+import contextlib
 import functools
 import importlib.util
 import io
@@ -9,6 +10,7 @@ import tokenize
 from pathlib import Path
 from typing import NamedTuple
 
+from opvet._lint import outline
 from opvet._model.finding import Location
 
 # Ten times the largest module of most libraries. Its tree takes about 200 MB.
@@ -16,6 +18,9 @@ MAX_FILE_BYTES = 4 * 2**20
 TOO_DEEP = "it is nested more deeply than Python's recursion limit allows"
 
 _SUPPRESSION = re.compile(r"#\s*opvet:\s*ignore\[([^\]]*)\]")
+_REBINDING = re.compile(r"(?:global|nonlocal) ([\w, ]+)")
+# The parser's stack overflows as a MemoryError.
+_PARSE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 Node = ast.stmt | ast.expr
 
@@ -28,6 +33,8 @@ class Source:
         self.shown = shown
         self.linted = linted  # False for a file that is read only because another imports it.
         self.problem: tuple[int, str] | None = None
+        self.broken: set[ast.AST] = set()
+        self._gaps: dict[ast.AST, outline.Gap] = {}
 
     @functools.cached_property
     def data(self) -> bytes:
@@ -52,15 +59,39 @@ class Source:
 
     @functools.cached_property
     def tree(self) -> ast.Module:
+        """Long functions are empty until they are completed."""
+        try:
+            tree, self._gaps = outline.parse(self.text)
+        except _PARSE_ERRORS:
+            return self.whole_tree
+        return tree
+
+    @functools.cached_property
+    def whole_tree(self) -> ast.Module:
         try:
             return ast.parse(self.text)
         except SyntaxError as error:
             self.problem = error.lineno or 1, error.msg
         except ValueError as error:
             self.problem = 1, str(error)
-        except (RecursionError, MemoryError):  # The parser's stack overflows as a MemoryError.
+        except (RecursionError, MemoryError):
             self.problem = 1, TOO_DEEP
         return ast.Module([], [])
+
+    def complete(self, node: ast.AST) -> None:
+        """Gives a function of `tree` its parameters and body, or else counts it as broken."""
+        if (gap := self._gaps.pop(node, None)) is None:
+            return
+        assert isinstance(node, ast.FunctionDef)
+        whole: ast.stmt | None
+        try:
+            whole = outline.parse_gap(self.text, gap, node.lineno)
+        except _PARSE_ERRORS:
+            whole = outline.definition_at(self.whole_tree, node.lineno)
+        if isinstance(whole, ast.FunctionDef):
+            node.args, node.body, node.returns = whole.args, whole.body, whole.returns
+        else:
+            self.broken.add(node)
 
     @functools.cached_property
     def lines(self) -> list[str]:
@@ -71,11 +102,19 @@ class Source:
         """By line, the codes of its `# opvet: ignore[...]` comment."""
         if not _SUPPRESSION.search(self.text):
             return {}
-        return {
-            token.start[0]: {code.strip() for code in ",".join(lists).split(",")}
-            for token in tokenize.generate_tokens(io.StringIO(self.text).readline)
-            if token.type == tokenize.COMMENT and (lists := _SUPPRESSION.findall(token.string))
-        }
+        found = {}
+        with contextlib.suppress(tokenize.TokenError, SyntaxError):  # In a function not parsed.
+            for token in tokenize.generate_tokens(io.StringIO(self.text).readline):
+                if token.type == tokenize.COMMENT and (lists := _SUPPRESSION.findall(token.string)):
+                    found[token.start[0]] = {code.strip() for code in ",".join(lists).split(",")}
+        return found
+
+    @functools.cached_property
+    def rebound(self) -> set[str]:
+        """The names in its `global` and `nonlocal` statements."""
+        if "global " not in self.text and "nonlocal " not in self.text:
+            return set()
+        return set(" ".join(_REBINDING.findall(self.text)).replace(",", " ").split())
 
 
 class Site(NamedTuple):

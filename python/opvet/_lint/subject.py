@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from opvet._lint.call_sites import Call
 from opvet._lint.flow.facts import Facts, assume, cases, combine
 from opvet._lint.flow.trace import ContextUse, Trace
 from opvet._lint.flow.values import (
@@ -15,9 +16,11 @@ from opvet._lint.flow.values import (
     Value,
     alternatives,
     equals,
+    is_tensor,
 )
-from opvet._lint.index import Call, Operator
-from opvet._lint.resolver import NOT_LITERAL, Resolver
+from opvet._lint.index import Operator
+from opvet._lint.literals import NOT_LITERAL
+from opvet._lint.resolver import Resolver
 from opvet._lint.scopes import Scope
 from opvet._lint.signature import Signature
 from opvet._lint.source import Site
@@ -98,7 +101,25 @@ class Subject:
         """The calls that get as far as forward."""
         uses = map(self._use, self.calls)
         signature = self.signature
-        return [u for u in uses if not (signature and u.exact) or signature.accepts(u.count)]
+        if signature is None:
+            return list(uses)
+        least = signature.required
+        return [u for u in uses if signature.accepts(u.count if u.exact else max(u.count, least))]
+
+    def facts_without(self, count: int) -> Facts:
+        """What holds for a call that passes only `count` arguments."""
+        facts: Facts = {}
+        parameters = self.signature.positional if self.signature else []
+        for parameter, value in list(zip(parameters, self.inputs, strict=False))[count:]:
+            if (default := _literal(parameter.default)) is not NOT_LITERAL:
+                facts = assume(equals(value, default), True, facts) or facts
+        return facts
+
+    def is_tensor(self, value: Value) -> bool:
+        """With all that has been learnt of the inputs since the value was made."""
+        return is_tensor(value) or any(
+            v.tensor and v.sources & value.tensor_if for v in self.inputs
+        )
 
     def _use(self, call: Call) -> Use:
         args, keywords = call.node.args, call.node.keywords

@@ -7,6 +7,7 @@ from opvet._lint.flow import context, functions, kernels, sequences, tensors
 from opvet._lint.flow.facts import narrowed
 from opvet._lint.flow.functions import Arguments
 from opvet._lint.flow.machine import Machine
+from opvet._lint.flow.operations import TENSOR_ATTRIBUTES
 from opvet._lint.flow.values import (
     CTX,
     FALSE,
@@ -56,7 +57,7 @@ def call(machine: Machine, node: ast.Call, *, wanted: bool = False) -> Value:
         return _list_method(machine, func.attr, receiver, arguments)
     if result := tensors.method(machine, node, func.attr, receiver):
         return result
-    if func.attr in tensors.TENSOR_ATTRIBUTES:
+    if func.attr in TENSOR_ATTRIBUTES:
         tensors.note_tensor(receiver)
     return _not_followed(machine, machine.derived(func.attr, receiver), arguments)
 
@@ -70,7 +71,7 @@ def attribute(machine: Machine, node: ast.Attribute, base: Value) -> Value:
         return machine.once((base, name), lambda: Global(dotted, base.scope))  # type: ignore[no-any-return]
     if type(base) is Member and base.symbol and isinstance(base.symbol, Scope):
         return Member(machine.resolver.attribute(base.symbol, name), base.symbol)
-    if name in tensors.TENSOR_ATTRIBUTES:
+    if name in TENSOR_ATTRIBUTES:
         tensors.note_tensor(base)
     elif name in ("data", "T", "mT") and (view := tensors.viewed(base, name)):
         return view
@@ -103,7 +104,7 @@ def _call_value(
             lambda: _call_value(machine, node, yes, arguments, wanted),
             lambda: _call_value(machine, node, no, arguments, wanted),
         )
-    wanted = wanted or any(map(matters, arguments.values()))
+    wanted = wanted or machine.reads_every_call or any(map(matters, arguments.values()))
     if type(callee) is Member or (type(callee) is Global and (wanted or _is_library(callee))):
         member = _member(machine, callee)
         symbol = member.symbol
@@ -114,7 +115,7 @@ def _call_value(
             if result := _library_call(machine, node, symbol, arguments):
                 return result
             if _HARMLESS.fullmatch(symbol) or (
-                symbol.startswith("torch.") and not _has_ctx(arguments)
+                symbol.startswith(("torch.", "numpy.")) and not _has_ctx(arguments)
             ):
                 return machine.derived("call", callee, *arguments.values())
     return _not_followed(machine, callee, arguments)
@@ -125,7 +126,7 @@ def _is_library(callee: Global) -> bool:
     node = callee.node
     while type(node) is ast.Attribute:
         node = node.value
-    return last_name(node) in ("torch", "len", "tuple", "list", "range", "bool", "any", "all")
+    return last_name(node) in ("torch", "F", "len", "tuple", "list", "range", "bool", "any", "all")
 
 
 def _has_ctx(arguments: Arguments) -> bool:
@@ -211,6 +212,10 @@ def _library_call(
     first = arguments.positional[0] if arguments.positional else Items([])
     if dotted.startswith("torch."):
         return tensors.function(machine, node, dotted, first, arguments.keywords)
+    if dotted.startswith("numpy."):
+        target = first if dotted == "numpy.copyto" else arguments.keywords.get("out", NONE)
+        machine.write(target, machine.stack(node), needs_tensor=False)
+        return None
     name = dotted.removeprefix("builtins.")
     if name in ("getattr", "hasattr", "setattr") and first is CTX:
         return _by_name(machine, node, name, arguments.positional[1:])

@@ -7,6 +7,7 @@ from opvet._lint.flow.facts import cases
 from opvet._lint.flow.machine import Machine
 from opvet._lint.flow.trace import Reread
 from opvet._lint.flow.values import (
+    CTX,
     NONE,
     Const,
     Items,
@@ -20,6 +21,18 @@ from opvet._lint.flow.values import (
 # Keys of the heap. An escape of ctx forgets those that are identifiers.
 SAVED = "saved_tensors"
 LAST_READ = "last read"
+
+# Whoever holds one of these attributes can change what the rules rely on.
+CHANGING = frozenset(
+    [
+        "__dict__",
+        "__setattr__",
+        "mark_dirty",
+        "mark_non_differentiable",
+        "save_for_backward",
+        "set_materialize_grads",
+    ]
+)
 
 
 class _Read(Value):
@@ -44,11 +57,23 @@ def read(machine: Machine, node: ast.expr, name: str) -> Value:
         elif machine.loop_facts is machine.state.facts:
             machine.trace.rereads.append(Reread(None, machine.stack(node)))
         heap[LAST_READ] = _Read(machine, node)
-        return heap[SAVED]
-    if name in ("__dict__", "__setattr__"):
-        machine.context.escaped = True
+        return each(heap[SAVED], lambda one: one if type(one) is Items else _any_saved(machine))
+    if name in CHANGING:
+        machine.escape(CTX)
     machine.trace.attribute_reads.setdefault(name, machine.stack(node))
     return heap.get(name) or machine.once(("ctx", name), lambda: Unknown(-1))
+
+
+def _any_saved(machine: Machine) -> Items:
+    """What code that was not read may have saved."""
+
+    def make() -> Items:
+        element = Unknown(-1)
+        element.tensor = element.tracked = True
+        machine.context.saved[element] = ""
+        return Items([Star(element)])
+
+    return machine.once("any saved", make)  # type: ignore[no-any-return]
 
 
 def store(machine: Machine, name: str, value: Value) -> None:
@@ -90,7 +115,7 @@ def _save(machine: Machine, node: ast.Call, items: Value) -> Value:
     if type(items) is not Items:
         return items
     for value, label in zip(items.values, items.labels, strict=True):
-        for one in alternatives(value):
+        for one in alternatives(value.element or value if type(value) is Star else value):
             if isinstance(one, Unknown):
                 one.tensor = one.memory.tracked = True
                 machine.context.saved.setdefault(one.memory, label)

@@ -5,12 +5,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from opvet._lint.flow import calls, sequences, tensors
+from opvet._lint.flow import calls, context, sequences, tensors
 from opvet._lint.flow.facts import narrowed
 from opvet._lint.flow.functions import constant
 from opvet._lint.flow.machine import Machine
 from opvet._lint.flow.trace import Lookup
 from opvet._lint.flow.values import (
+    CTX,
     FALSE,
     NONE,
     TRUE,
@@ -59,7 +60,7 @@ def _name(machine: Machine, node: ast.Name) -> Value:
 def _outer(node: ast.Name, scope: Scope) -> Value:
     # Starting from the parent spares a search of the function for its own variables.
     parent = scope.parent
-    while parent and isinstance(parent.node, ast.ClassDef):
+    while parent and parent.is_class:
         parent = parent.parent
     assert parent
     return Global(ast.Name(node.id, lineno=None), parent)  # type: ignore[arg-type]
@@ -92,7 +93,7 @@ def _subscript(machine: Machine, node: ast.Subscript) -> Value:
         if type(one) is Items and position is not None:
             return sequences.item(machine, one, position)
         if isinstance(one, Unknown) and one.memory.tracked:
-            return tensors.indexed(one, index) or machine.derived("[]", one, key)
+            return tensors.indexed(machine, one, index) or machine.derived("[]", one, key)
         return machine.derived("[]", one, key)
 
     return narrowed(each(base, element), machine.state.facts)
@@ -129,7 +130,8 @@ def binary(machine: Machine, op: ast.operator, left: Value, right: Value) -> Val
             return Const(_ARITHMETIC[kind](left.value, right.value))
         if type(left) is Count and kind is not ast.Mult:
             return Count(_ARITHMETIC[kind](left.offset, right.value))
-    result = machine.derived(kind, left, right)
+    result = machine.derived(kind.__name__, left, right)
+    result.tensor_if = left.tensor_if | right.tensor_if
     if is_tensor(left) or is_tensor(right):
         result.tensor = result.present = True
     return result
@@ -141,7 +143,7 @@ def _unary(machine: Machine, node: ast.UnaryOp) -> Value:
         return negation(as_condition(machine, operand))
     if type(node.op) is ast.USub and type(operand) is Const and type(operand.value) in (int, float):
         return Const(-operand.value)
-    result = machine.derived(type(node.op), operand)
+    result = machine.derived(type(node.op).__name__, operand)
     result.tensor = is_tensor(operand)
     return result
 
@@ -165,9 +167,9 @@ def _compare(machine: Machine, node: ast.Compare) -> Value:
     if len(rights) > 1:
         return machine.derived(tuple(map(type, node.ops)), left, *rights)
     right, kind = rights[0], type(node.ops[0])
-    if type(left) is Const and type(right) is Const and kind in _ORDERINGS:
-        if type(left.value) is int and type(right.value) is int:
-            return TRUE if _ORDERINGS[kind](left.value, right.value) else FALSE
+    numbers = [one.value for one in (left, right) if type(one) is Const and type(one.value) is int]
+    if len(numbers) == 2 and kind in _ORDERINGS:
+        return TRUE if _ORDERINGS[kind](*numbers) else FALSE
     plain = _OPPOSITES.get(kind, kind)
     if type(right) is Const and plain in (ast.Eq, ast.Is):
         result = equals(left, right.value)
@@ -209,7 +211,7 @@ def _comprehension(machine: Machine, node: Comprehension) -> Value:
     if isinstance(node, ast.DictComp | ast.SetComp):
         return Unknown(source.sources)
     is_whole = len(node.generators) == 1 and not node.generators[0].ifs
-    gives_none = isinstance(node.elt, ast.Constant) and node.elt.value is None  # type: ignore[union-attr]
+    gives_none = isinstance(node.elt, ast.Constant) and node.elt.value is None
 
     def mapped(items: Value) -> Value:
         if type(items) is not Items or not is_whole:
@@ -240,9 +242,16 @@ def repeatedly(machine: Machine, body: Callable[[], None]) -> None:
 def closure(machine: Machine, node: Definition) -> Value:
     """It may be called from anywhere, so whatever it can reach and change is given up."""
     names = machine.state.names
+    only_read: set[ast.AST] = set()
     for inner in ast.walk(node):
-        if type(inner) is ast.Name and inner.id in names:
-            machine.escape(names[inner.id])
+        if type(inner) is ast.Name:
+            if inner.id in names and inner not in only_read:
+                machine.escape(names[inner.id])
+        elif type(inner) is ast.Attribute and type(inner.value) is ast.Name:
+            is_read = type(inner.ctx) is ast.Load and inner.attr not in context.CHANGING
+            if is_read and names.get(inner.value.id) is CTX:
+                only_read.add(inner.value)
+                machine.escape(machine.state.heap.get(inner.attr, NONE))
         elif type(inner) is ast.Nonlocal:
             names.update({name: Unknown(-1) for name in inner.names})
     return Member(machine.frame.function.child(node))

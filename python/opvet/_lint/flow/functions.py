@@ -39,10 +39,10 @@ class Arguments(NamedTuple):
 
 def can_follow(machine: Machine, function: Scope) -> bool:
     return (
-        isinstance(function.node, Definition)
-        and function not in machine.active
+        function not in machine.active
         and len(machine.active) < MAX_DEPTH
         and not machine.decorators.opaque(function)
+        and function.is_readable
     )
 
 
@@ -143,5 +143,5 @@ def launch(machine: Machine, node: ast.Call, kernel: Scope, arguments: Arguments
             machine.state.facts = facts
         else:
             guarded = machine.state.facts is not state.facts
-            machine.write(target, (store.site, *stack), needs_tensor=True, guarded=guarded)
+            machine.write(target, (store.site, *stack), not store.is_pointer, guarded)
     machine.frame, machine.state = caller, state

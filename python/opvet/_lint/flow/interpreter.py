@@ -22,7 +22,7 @@ from opvet._lint.flow.values import (
     alternatives,
     each,
 )
-from opvet._lint.scopes import bindings_in, last_name
+from opvet._lint.scopes import bindings_in, blocks_of, last_name
 
 # A loop over a written-out sequence of up to this many items is followed once for each.
 _MAX_UNROLLED = 8
@@ -95,7 +95,9 @@ class Interpreter(Machine):
                 return one
             return expressions.binary(self, node.op, one, operand)
 
+        known = self.context.attributes.copy()
         self.assign(target, each(old, updated))
+        self.context.attributes &= known  # `ctx.n += 1` needs another statement to set it first.
 
     def _return(self, node: ast.Return) -> None:
         if type(node.value) is ast.Call:
@@ -136,11 +138,11 @@ class Interpreter(Machine):
     def _loop(self, node: ast.For | ast.While) -> None:
         items: Value = Unknown()
         if isinstance(node, ast.For):
-            items = sequences.spread(self, self.evaluate(node.iter))
+            items, element = self._iterated(node.iter)
         outer_loop = self.loop_facts
         if type(items) is Items and not items.stars and items.least <= _MAX_UNROLLED:
             assert isinstance(node, ast.For)
-            if not node.orelse and not any(type(n) is ast.Break for n in ast.walk(node)):
+            if not node.orelse and not _has_break(node):
                 for value in items.values:
                     self.assign(node.target, value)
                     self._iteration(node.body)
@@ -149,7 +151,7 @@ class Interpreter(Machine):
         def body() -> None:
             self.loop_facts = self.state.facts
             if isinstance(node, ast.For):
-                self.assign(node.target, Unknown(items.sources))
+                self.assign(node.target, element)
             else:
                 self.evaluate(node.test)
             if isinstance(node.body[-1], ast.Break | ast.Return):
@@ -161,9 +163,22 @@ class Interpreter(Machine):
         self._forget(node.body)
         self.loop_facts = outer_loop
         self.branch(Unknown(), lambda: self.run(node.orelse), lambda: None)
-        if isinstance(node, ast.While) and isinstance(node.test, ast.Constant):
-            if node.test.value and not any(type(n) is ast.Break for n in ast.walk(node)):
-                raise PathEnds
+        test = node.test if isinstance(node, ast.While) else None
+        if isinstance(test, ast.Constant) and test.value and not _has_break(node):
+            raise PathEnds
+
+    def _iterated(self, node: ast.expr) -> tuple[Value, Value]:
+        """The items of a loop's iterable, and what stands for any one of them."""
+        name = node.func.id if type(node) is ast.Call and type(node.func) is ast.Name else ""
+        args = node.args if type(node) is ast.Call else []
+        if name in ("zip", "enumerate") and not any(type(arg) is ast.Starred for arg in args):
+            parts = [self._iterated(arg)[1] for arg in args]
+            return Unknown(), Items(parts if name == "zip" else [sequences.counter(0), *parts[:1]])
+        value = self.evaluate(node)
+        items = sequences.spread(self, value)
+        if name == "range":
+            return items, sequences.counter(items.sources)
+        return items, sequences.any_item(items if value.mutable else value)
 
     def _iteration(self, block: Sequence[ast.stmt]) -> None:
         frame, facts = self.frame, self.state.facts
@@ -190,7 +205,7 @@ class Interpreter(Machine):
             try:
                 self.run(node.body)
             finally:
-                if node.handlers:  # One of them may be there for a missing attribute.
+                if any(map(_catches_missing_attribute, node.handlers)):
                     self.context.attributes |= self.trace.attribute_reads.keys() - reads
             self.run(node.orelse)
 
@@ -200,7 +215,7 @@ class Interpreter(Machine):
 
         before = State(self.state.names.copy(), self.state.heap.copy(), self.state.facts)
         try:
-            self._one_of([attempt, *(lambda h=h: handle(h) for h in node.handlers)])  # type: ignore[misc]
+            self._one_of([attempt, *(lambda h=h: handle(h) for h in node.handlers)])
         except PathEnds:
             self.state = before
             self.run(node.finalbody)
@@ -225,6 +240,18 @@ class Interpreter(Machine):
         for name, _ in bindings_in([node]):
             after = ast.Name(name, lineno=(node.end_lineno or 0) + 1)
             self.state.names[name] = Global(after, self.frame.function)
+
+
+def _has_break(statement: ast.stmt) -> bool:
+    inner = (one for block in blocks_of(statement) for one in block)
+    return type(statement) is ast.Break or any(map(_has_break, inner))
+
+
+def _catches_missing_attribute(handler: ast.ExceptHandler) -> bool:
+    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    return any(
+        last_name(kind) in ("", "AttributeError", "Exception", "BaseException") for kind in kinds
+    )
 
 
 def _forgotten(value: Value) -> Value:

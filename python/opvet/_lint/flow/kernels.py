@@ -21,6 +21,7 @@ _POINTER_FUNCTIONS = {
     "max_contiguous",
     "multiple_of",
     "reshape",
+    "to",
 }
 
 # The tests of the enclosing `if` statements, each with the side. None is one in a callee.
@@ -31,6 +32,7 @@ class Store(NamedTuple):
     parameter: str
     guards: Guards
     site: Site
+    is_pointer: bool  # Else it may be an offset that is added to one.
 
 
 def is_kernel(function: Scope) -> bool:
@@ -45,6 +47,7 @@ def stores(kernel: Scope, resolver: Resolver, known: dict[Scope, list[Store]]) -
         pointers = {name: {(name, ())} for name in Signature.of(kernel).names}
         reader.read(kernel.node.body, pointers, ())  # type: ignore[arg-type]
         known[kernel] = reader.found
+        del kernel.node.body[1:]  # Kernels are half of what is parsed, and nothing else reads one.
     return known[kernel]
 
 
@@ -112,9 +115,8 @@ class _Reader:
                 for arm, side in sides
                 for root, guards in self._roots(arm, pointers) or ()
             }
-        if type(node) is ast.Call and type(node.func) is ast.Attribute:
-            if node.func.attr in _POINTER_FUNCTIONS or node.func.attr == "to":
-                return self._first(node, pointers)
+        if type(node) is ast.Call and last_name(node.func) in _POINTER_FUNCTIONS:
+            return self._first(node, pointers)
         return None
 
     def _first(self, call: ast.Call, pointers: _Pointers) -> set[tuple[str, Guards]] | None:
@@ -130,8 +132,10 @@ class _Reader:
         name = last_name(call.func)
         if name in _STORES or name.startswith("atomic_"):
             site = Site(self._kernel.source, call)
-            for root, earlier in sorted(self._first(call, pointers) or (), key=lambda r: r[0]):
-                self.found.append(Store(root, earlier + guards, site))
+            roots = sorted(self._first(call, pointers) or (), key=lambda root: root[0])
+            for root, earlier in roots:
+                is_pointer = "ptr" in root.lower() or roots[0][0] == roots[-1][0]
+                self.found.append(Store(root, earlier + guards, site, is_pointer))
         elif type(call.func) is ast.Name and name not in ("min", "max", "range"):
             self._inner_kernel(call, pointers, guards)
 
@@ -139,7 +143,7 @@ class _Reader:
         given = [*call.args, *(keyword.value for keyword in call.keywords)]
         if not any(self._roots(arg, pointers) for arg in given):
             return
-        callee = self._resolver.resolve(call.func, self._kernel)
+        callee = self._resolver.resolve(call.func, self._kernel.parent or self._kernel)
         if not isinstance(callee, Scope) or not is_kernel(callee):
             return
         arguments = dict(zip(Signature.of(callee).names, call.args, strict=False))
@@ -148,7 +152,7 @@ class _Reader:
             if store.parameter in arguments:
                 inner = tuple((_passed(test, arguments), side) for test, side in store.guards)
                 for root, earlier in self._roots(arguments[store.parameter], pointers) or ():
-                    found = Store(root, earlier + guards + inner, store.site)
+                    found = Store(root, earlier + guards + inner, store.site, "ptr" in root.lower())
                     if found not in self.found:
                         self.found.append(found)
 

@@ -26,7 +26,8 @@ from opvet._lint.flow.values import (
     either,
     matters,
 )
-from opvet._lint.resolver import NOT_LITERAL, Resolver
+from opvet._lint.literals import NOT_LITERAL
+from opvet._lint.resolver import Resolver
 from opvet._lint.scopes import Scope
 from opvet._lint.source import Node, Site
 
@@ -67,6 +68,7 @@ class Machine(abc.ABC):
 
     frame: Frame
     needs: Value  # ctx.needs_input_grad
+    reads_every_call = False  # Even those that are given nothing of interest. It is slow.
 
     def __init__(self, resolver: Resolver, decorators: Decorators, kernels: dict[Scope, Any]):
         self.resolver = resolver

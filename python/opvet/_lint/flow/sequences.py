@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from opvet._lint.flow.facts import narrowed
 from opvet._lint.flow.machine import Machine, unknown_list
-from opvet._lint.flow.tensors import view_of
+from opvet._lint.flow.tensors import item_of, view_of
 from opvet._lint.flow.values import (
     MAX_ITEMS,
     Const,
@@ -30,6 +30,10 @@ def label(node: ast.expr) -> str:
     while True:
         if isinstance(node, ast.IfExp):
             node = node.orelse if isinstance(node.body, ast.Constant) else node.body
+        elif isinstance(node, ast.Call) and type(node.func) is ast.Name:
+            if node.func.id not in ("bool", "float", "int") or len(node.args) != 1:
+                return ""
+            node = node.args[0]
         elif isinstance(node, ast.Call) and last_name(node.func) in _RENAMING_NOTHING:
             if not isinstance(node.func, ast.Attribute) or last_name(node.func.value) == "torch":
                 return ""
@@ -95,8 +99,8 @@ def repeat(sequence: Value, times: Value) -> Value:
         if type(count) is Count and len(items.values) == items.least == 1:
             result = Items([Star(count=count)])
         elif type(count) is Const and isinstance(count.value, int):
-            if len(items.values) * count.value <= MAX_ITEMS and count.value <= MAX_ITEMS:
-                result = Items(items.values * max(count.value, 0))
+            is_short = max(len(items.values), 1) * count.value <= MAX_ITEMS
+            result = Items(items.values * max(count.value, 0)) if is_short else result
         return as_kind(result, is_list=items.is_list)
 
     return each(sequence, lambda items: each(times, lambda count: repeated(items, count)))
@@ -124,6 +128,26 @@ def item(machine: Machine, items: Items, position: int) -> Value:
             view.present = False
             return view
     return machine.derived(("item", position), items)
+
+
+def counter(sources: int) -> Unknown:
+    value = Unknown(sources)
+    value.position = True
+    return value
+
+
+def any_item(iterable: Value) -> Value:
+    """Stands for an item at an unknown position. It keeps the memory that all of them are of."""
+
+    def of(one: Value) -> Value:
+        whole = one.stars[0].element if type(one) is Items and one.stars else one
+        if not isinstance(whole, Unknown) or not whole.memory.tracked:
+            return Unknown(one.sources)
+        view = item_of(whole)
+        view.present = False
+        return view
+
+    return each(iterable, of)
 
 
 def cut(machine: Machine, items: Items, lower: Value, upper: Value) -> Value:
@@ -157,7 +181,7 @@ def store_item(machine: Machine, reference: List, position: Value, value: Value)
     def stored(items: Value) -> Value:
         if type(items) is not Items:
             return items
-        values = [v if type(v) is Star else Unknown(v.sources) for v in items.values]
+        values: list[Value] = [v if type(v) is Star else Unknown(v.sources) for v in items.values]
         if type(position) is Const and position.value in range(items.leading):
             values = list(items.values)
             values[position.value] = value

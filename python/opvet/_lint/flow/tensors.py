@@ -3,10 +3,26 @@
 import ast
 
 from opvet._lint.flow.machine import Machine
+from opvet._lint.flow.operations import (
+    COLLECTIVES,
+    COMMON_NAMES,
+    CONVERSIONS,
+    DENSE_VIEWS,
+    INTEGER_TENSORS,
+    INTEGER_TYPES,
+    NEW_BY_FUNCTION,
+    NEW_BY_METHOD,
+    NOT_WRITES,
+    SPLITS,
+    STRIDED_VIEWS,
+    VIEWS,
+)
 from opvet._lint.flow.values import (
     FALSE,
     TRUE,
+    Const,
     Items,
+    Star,
     Unknown,
     Value,
     alternatives,
@@ -16,36 +32,8 @@ from opvet._lint.flow.values import (
 )
 from opvet._lint.scopes import last_name
 
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-VIEWS = _words("data detach squeeze unflatten unsqueeze view view_as view_as_complex view_as_real")
-STRIDED_VIEWS = _words(
-    "T as_strided diagonal expand expand_as mT movedim narrow permute select swapaxes t transpose"
-)
-# These copy a strided view, and return a dense tensor as it is.
-DENSE_VIEWS = _words("contiguous flatten ravel reshape reshape_as")
-CONVERSIONS = _words("bfloat16 double float half to type_as")
-NEW_TENSORS = _words(
-    "abs add addmm arange baddbmm bmm cat clamp clone conj cos cumsum div einsum empty empty_like "
-    "exp flip full full_like gather index_select linear log masked_fill matmul mean mm mul neg "
-    "new_empty new_full new_ones new_zeros ones ones_like pow repeat roll rsqrt scatter sigmoid "
-    "sign sin softmax sqrt square stack sub sum tanh tensor zeros zeros_like"
-)
-INTEGER_TENSORS = _words("IntTensor LongTensor argmax argmin argsort bool byte int long")
-_INTEGER_TYPES = _words("bool int int8 int16 int32 int64 long uint8")
-# Only a tensor has these.
-TENSOR_ATTRIBUTES = _words("data_ptr dim is_contiguous is_cuda numel requires_grad shape stride")
-# They end in an underscore, and leave the elements as they are.
-NOT_WRITES = _words(
-    "as_strided_ detach_ rename_ requires_grad_ resize_ set_ share_memory_ squeeze_ swapaxes_ "
-    "swapdims_ t_ transpose_ unsqueeze_"
-)
-_COLLECTIVES = _words(
-    "all_gather_into_tensor all_reduce all_to_all_single broadcast recv reduce_scatter_tensor"
-)
+# Their `gather`, `scatter` and `trace` give tuples, modules or nothing.
+_OTHER_MEANINGS = ("torch.cuda", "torch.distributed", "torch.jit", "torch.nn.parallel")
 
 
 def view_of(base: Unknown, *, strided: bool = False) -> Unknown:
@@ -57,6 +45,13 @@ def view_of(base: Unknown, *, strided: bool = False) -> Unknown:
     return view
 
 
+def item_of(whole: Unknown, *, strided: bool = False) -> Unknown:
+    """A part of a tensor, or one of a list of tensors."""
+    view = view_of(whole, strided=strided)
+    view.tensor |= whole.holds_tensors
+    return view
+
+
 def note_tensor(value: Value) -> None:
     if isinstance(value, Unknown):
         value.tensor = True
@@ -64,6 +59,8 @@ def note_tensor(value: Value) -> None:
 
 def viewed(value: Value, name: str) -> Value | None:
     """The result of the method or attribute `name`, if it may share memory with `value`."""
+    if name in SPLITS and is_tensor(value):
+        return each(value, lambda one: Items([Star(view_of(one, strided=True))]))  # type: ignore[arg-type]
     if not (name in VIEWS or name in DENSE_VIEWS or name in STRIDED_VIEWS or name in CONVERSIONS):
         return None
 
@@ -79,14 +76,22 @@ def viewed(value: Value, name: str) -> Value | None:
     return each(value, view)
 
 
-def indexed(value: Unknown, index: ast.expr) -> Unknown | None:
+def indexed(machine: Machine, value: Unknown, index: ast.expr) -> Unknown | None:
     """The view that plain indexing gives. An index that is a name may be a mask, which copies."""
     parts = index.elts if isinstance(index, ast.Tuple) else [index]
     for part in parts:
-        is_plain = isinstance(part, ast.Constant) and not isinstance(part.value, str)
-        if not (is_plain or isinstance(part, ast.Slice)):
+        if type(part) is ast.Name:
+            index_value = machine.state.names.get(part.id)
+            is_counter = isinstance(index_value, Unknown) and index_value.position
+            is_plain = is_counter or (type(index_value) is Const and type(index_value.value) is int)
+        else:
+            number = part.operand if type(part) is ast.UnaryOp else part
+            is_plain = type(number) is ast.Constant and not isinstance(number.value, str | bool)
+        if not (is_plain or type(part) is ast.Slice):
             return None
-    return view_of(value, strided=len(parts) > 1)
+    if value.holds_tensors and type(index) is ast.Slice:
+        return None
+    return item_of(value, strided=len(parts) > 1)
 
 
 def is_in_place(name: str) -> bool:
@@ -108,7 +113,7 @@ def method(machine: Machine, node: ast.Call, name: str, receiver: Value) -> Valu
         return fresh_tensor(receiver.sources)
     if (view := viewed(receiver, name)) is not None:
         return view
-    if name in NEW_TENSORS and (is_tensor(receiver) or name not in ("add", "sub", "repeat")):
+    if name in NEW_BY_METHOD and (is_tensor(receiver) or name not in COMMON_NAMES):
         note_tensor(receiver)
         return _new_tensor(node, receiver.sources)
     return None
@@ -126,15 +131,17 @@ def function(
     if "out" in keywords:
         machine.write(keywords["out"], machine.stack(node), needs_tensor=False)
         return keywords["out"] if is_tensor(keywords["out"]) else None
-    collective = module == "torch.distributed" and name in _COLLECTIVES
+    collective = module == "torch.distributed" and name in COLLECTIVES
     if collective or is_in_place(name) or keywords.get("inplace") is TRUE:
         for one in alternatives(machine.contents(first)) if name.startswith("_foreach") else ():
-            for each_tensor in one.values if type(one) is Items else ():
+            for each_tensor in one.values if type(one) is Items else [one]:
                 machine.write(each_tensor, machine.stack(node), needs_tensor=False)
         if not name.startswith("_"):
             machine.write(first, machine.stack(node), needs_tensor=False)
         return None if collective else first
-    if name in NEW_TENSORS or name in INTEGER_TENSORS or (name == "where" and len(node.args) == 3):
+    if module.startswith(_OTHER_MEANINGS) or (name == "where" and len(node.args) == 1):
+        return None
+    if name in NEW_BY_FUNCTION or name in INTEGER_TENSORS:
         if name.endswith("_like"):
             note_tensor(first)
         return _new_tensor(node, first.sources, integer=name in INTEGER_TENSORS)
@@ -149,7 +156,7 @@ def _new_tensor(node: ast.Call, sources: int, *, integer: bool = False) -> Unkno
 
 def _names_integer_type(node: ast.Call) -> bool:
     given = [*node.args, *(keyword.value for keyword in node.keywords)]
-    return any(isinstance(arg, ast.Attribute) and arg.attr in _INTEGER_TYPES for arg in given)
+    return any(isinstance(arg, ast.Attribute) and arg.attr in INTEGER_TYPES for arg in given)
 
 
 def _is_dtype(node: ast.expr) -> bool:

@@ -24,6 +24,7 @@ MAX_ITEMS = 256
 
 class Value:
     sources = 0  # The inputs that it depends on.
+    tensor_if = 0  # The inputs of which one has to be a tensor, for this to be known as one.
     size = 1
     mutable = False  # It is or holds ctx or a list, which code that is not read could change.
 
@@ -31,6 +32,10 @@ class Value:
 class Const(Value):
     def __init__(self, value: Any) -> None:
         self.value = value
+
+    def is_same(self, other: "Const") -> bool:
+        """A None that is written differs from the one of a path without a return."""
+        return type(self.value) is type(other.value) and self.value == other.value is not None
 
 
 NONE, TRUE, FALSE = Const(None), Const(True), Const(False)
@@ -41,6 +46,8 @@ FELL_OFF = Const(None)
 class Unknown(Value):
     tensor = False  # It is a tensor or None. Set when its use shows that.
     present = False  # It is not None.
+    holds_tensors = False  # It is a list of them.
+    position = False  # It is an int that counts the turns of a loop.
     integer = False  # It is a tensor that cannot require grad.
     tracked = False  # It is the memory of an input, a cotangent or a saved tensor.
     base: "Unknown | None" = None  # The tensor that it is a view of.
@@ -153,9 +160,8 @@ def either(test: Value, yes: Value, no: Value) -> Value:
         return yes
     if test is FALSE:
         return no
-    if type(yes) is Const and type(no) is Const:
-        if type(yes.value) is type(no.value) and yes.value == no.value is not None:
-            return yes
+    if type(yes) is Const and type(no) is Const and yes.is_same(no):
+        return yes
     if test.size > _MAX_TEST:
         test = Unknown(test.sources)
     choice = Either(test, yes, no)

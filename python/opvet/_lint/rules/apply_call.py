@@ -37,7 +37,8 @@ def _problem(
             return f"apply takes no keyword `{name}`: @{subject.hiding_decorator} hides it", name
     if count < len(call.args) or len(keywords) < len(call.keywords):
         return None
-    if missing := [name for name in names[count : signature.required] if name not in keywords]:
+    required = [*signature.positional[count:], *signature.keyword_only]
+    if missing := [p.name for p in required if p.default is None and p.name not in keywords]:
         return f"apply is not given {listed(missing)}, which forward requires", missing[0]
     if keywords and not subject.has_setup_context:
         last = max(keywords, key=names.index)

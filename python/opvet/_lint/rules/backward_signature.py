@@ -1,9 +1,11 @@
 """Backward takes one cotangent for each result, and setup_context one value for each input."""
 
+import ast
 from collections.abc import Iterator
 
-from opvet._lint.flow.values import Items, Value, is_tensor
+from opvet._lint.flow.values import Items, Value
 from opvet._lint.rules.fault import Fault, counted
+from opvet._lint.scopes import last_name
 from opvet._lint.source import Site
 from opvet._lint.subject import Subject
 
@@ -21,7 +23,7 @@ def _cotangents(subject: Subject) -> Iterator[Fault]:
     # A backward that only raises is a refusal, whatever its parameters.
     if not (signature and method and subject.backward.returns and subject.is_differentiable):
         return
-    counts = [(_result_count(path.value), path.site) for path in subject.results]
+    counts = [(_result_count(subject, path.value), path.site) for path in subject.results]
     wrong = [(count, site) for count, site in counts if count and not signature.accepts(count)]
     if wrong:
         count, site = wrong[0]
@@ -38,10 +40,16 @@ def _cotangents(subject: Subject) -> Iterator[Fault]:
         )
 
 
-def _result_count(value: Value) -> int | None:
+def _result_count(subject: Subject, value: Value) -> int | None:
+    if subject.operator and subject.operator.function:
+        annotation = getattr(subject.operator.function.node, "returns", None)
+        if isinstance(annotation, ast.Subscript) and last_name(annotation.value).lower() == "tuple":
+            return len(annotation.slice.elts) if isinstance(annotation.slice, ast.Tuple) else 1
+        if last_name(annotation) == "Tensor":
+            return 1
     if type(value) is Items and not value.is_list:
         return None if value.stars else value.least
-    return 1 if is_tensor(value) else None
+    return 1 if subject.is_tensor(value) else None
 
 
 def _inputs(subject: Subject) -> Iterator[Fault]:

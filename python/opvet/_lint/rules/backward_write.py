@@ -8,7 +8,7 @@ from opvet._lint.subject import Subject
 
 
 def check(subject: Subject) -> Iterator[Fault]:
-    for memory, write in written(subject.backward).items():
+    for memory, write in written(subject, subject.backward).items():
         if name := subject.cotangents.get(memory):
             message = f"backward writes to its cotangent `{name}`, which other nodes may share"
             yield Fault("cotangent-mutation", "warning", message, write.sites, name, write.notes)

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from opvet._lint.decorators import names_of
-from opvet._lint.resolver import NOT_LITERAL
+from opvet._lint.literals import NOT_LITERAL
 from opvet._lint.rules.fault import Fault, counted, listed
 from opvet._lint.scopes import Scope
 from opvet._lint.signature import Signature

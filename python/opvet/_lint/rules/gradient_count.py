@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opvet._lint.flow.facts import Facts, combine, truth
-from opvet._lint.flow.values import FELL_OFF, NEEDS, Const, Equals, Items, Value, is_tensor
+from opvet._lint.flow.values import FELL_OFF, NEEDS, Const, Equals, Items, Value
 from opvet._lint.rules.fault import Fault, counted, listed
 from opvet._lint.subject import Path, Subject, Use
 from opvet._model.finding import Severity
@@ -34,7 +34,11 @@ def _count(subject: Subject, path: Path) -> Count:
     if value is FELL_OFF:
         return Count(path, 1, _can_fall_off(subject, path))
     # Autograd takes anything but a tuple for one gradient.
-    return Count(path, 1, type(value) in (Const, Items) or is_tensor(value))
+    return Count(path, 1, type(value) in (Const, Items) or subject.is_tensor(value))
+
+
+def has_unknown_length(subject: Subject) -> bool:
+    return any(not count.exact and count.surplus is None for count in counts(subject))
 
 
 def _can_fall_off(subject: Subject, path: Path) -> bool:
@@ -60,6 +64,8 @@ def _adapts(subject: Subject, count: Count) -> Facts:
     """The tests on this path that look at the optional arguments that it has no gradient for."""
     if subject.signature and count.least < _always_passed(subject):
         return {}
+    if combine(subject.facts_without(count.least), count.path.facts) is None:
+        return {}  # It is taken only if one of them was passed.
     tests = _own_tests(subject, count.path)
     return {test: count.path.facts[test] for test in tests if test.sources >> (count.least + 1)}
 

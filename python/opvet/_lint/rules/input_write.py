@@ -17,7 +17,7 @@ def check(subject: Subject) -> Iterator[Fault]:
     )
     if not subject.cls or subject.context.escaped or not is_known:
         return
-    for memory, write in written(subject.forward).items():
+    for memory, write in written(subject, subject.forward).items():
         if (name := subject.inputs.get(memory)) and memory not in dirty:
             message = f"forward writes to `{name}` without ctx.mark_dirty"
             yield Fault("undeclared-mutation", "warning", message, write.sites, name, write.notes)

@@ -3,8 +3,8 @@
 import ast
 from collections.abc import Iterator
 
+from opvet._lint.flow import sequences
 from opvet._lint.rules.fault import Fault
-from opvet._lint.scopes import last_name
 from opvet._lint.subject import Subject
 
 # Such names say nothing of a role, and are swapped on purpose.
@@ -37,7 +37,7 @@ def check(subject: Subject) -> Iterator[Fault]:
 
 
 def _label(node: ast.expr) -> str:
-    return last_name(node).lstrip("_")
+    return sequences.label(node).lstrip("_")
 
 
 def _is_related(label: str, name: str) -> bool:

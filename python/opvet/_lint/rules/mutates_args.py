@@ -12,13 +12,17 @@ def check(subject: Subject) -> Iterator[Fault]:
     if not definition or subject.signature is None:
         return
     declared = subject.resolver.literal(definition.argument(None, "mutates_args"), definition.scope)
-    if not isinstance(declared, tuple | list | set | dict):
+    if isinstance(declared, str) and declared != "unknown":
+        message = f"mutates_args is the string {declared!r}, and not a sequence of names"
+        notes = [("hint", f"a tuple of one needs a comma: ({declared!r},)")]
+        yield Fault("unknown-mutated-argument", "error", message, [definition.site], notes=notes)
+    if not isinstance(declared, tuple | list | set | frozenset | dict):
         return  # It is computed, or is "unknown", which declares every tensor.
     for name in sorted(map(str, declared)):
         if name not in subject.inputs.values():
             message = f"mutates_args names `{name}`, which is no parameter"
             yield Fault("unknown-mutated-argument", "error", message, [definition.site], name)
-    for memory, write in written(subject.forward).items():
+    for memory, write in written(subject, subject.forward).items():
         if (parameter := subject.inputs.get(memory)) and parameter not in declared:
             yield Fault(
                 "undeclared-mutation",

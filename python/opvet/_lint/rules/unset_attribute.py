@@ -62,13 +62,16 @@ def _is_set_unseen(subject: Subject, name: str) -> bool:
     lineage = subject.resolver.lineage(subject.cls) if subject.cls else []
     classes = [base for base in lineage if isinstance(base, Scope)]
     sources = {subject.site.source, *(call.scope.source for call in subject.calls)}
-    outside = [source.tree for source in sources if "grad_fn" in source.text]
-    return any(True for cls in classes for _ in _stores(cls.node, name)) or any(
-        last_name(store.value) != "ctx" for tree in outside for store in _stores(tree, name)
-    )
+    trees = [source.whole_tree for source in sources if "grad_fn" in source.text]
+    for cls in classes:
+        assert isinstance(cls.node, ast.ClassDef)
+        if any(_stores(cls.child(node).node, name) for node in cls.node.body):
+            return True
+    return any(last_name(store.value) != "ctx" for tree in trees for store in _stores(tree, name))
 
 
-def _stores(tree: ast.AST, name: str) -> Iterator[ast.Attribute]:
-    for node in ast.walk(tree):
-        if type(node) is ast.Attribute and node.attr == name and type(node.ctx) is ast.Store:
-            yield node
+def _stores(tree: ast.AST, name: str) -> list[ast.Attribute]:
+    nodes = list(ast.walk(tree))
+    updated = {node.target for node in nodes if type(node) is ast.AugAssign}
+    attributes = [node for node in nodes if type(node) is ast.Attribute and node.attr == name]
+    return [node for node in attributes if type(node.ctx) is ast.Store and node not in updated]
