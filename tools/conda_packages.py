@@ -19,13 +19,17 @@ _INSTALLER = "py-rattler==0.30.0"
 _BAZEL_DATE_AHEAD_SECONDS = 30 * 365 * 24 * 3600
 
 
-def prefix_with(*specs: str) -> Path:
-    """Returns a folder in which `specs` are installed. Needs the network only the first time."""
+def tools_folder() -> Path:
     cache = os.environ.get("OPVET_CACHE_DIR") or Path(
         os.environ.get("XDG_CACHE_HOME") or "~/.cache", "opvet"
     )
+    return Path(cache).expanduser().absolute() / "tools"
+
+
+def prefix_with(*specs: str) -> Path:
+    """Returns a folder in which `specs` are installed. Needs the network only the first time."""
     name = f"{specs[0].partition('=')[0]}-{hashlib.sha256(repr(specs).encode()).hexdigest()[:8]}"
-    prefix = Path(cache).expanduser().absolute() / "tools" / name
+    prefix = tools_folder() / name
     complete = prefix / ".complete"
     if complete.exists():
         return prefix
