@@ -102,10 +102,9 @@ def _programs(
     @st.composite
     def statements(draw: st.DrawFn) -> Statement:
         action = _pick(draw, *actions)
-        reference = _below(_REFERENCES)
         operand = _pick(draw, *get_args(data.Operand))
-        target, form = draw(reference), draw(reference)
-        return Statement(action, target, operand, form, draw(_below(4)) if routes else 0)
+        target, form = _below(draw, _REFERENCES), _below(draw, _REFERENCES)
+        return Statement(action, target, operand, form, _below(draw, 4) if routes else 0)
 
     bodies = st.lists(statements(), max_size=_MOST_STATEMENTS)
 
@@ -157,9 +156,15 @@ def _programs(
 
 
 @functools.cache
-def _below(count: int) -> st.SearchStrategy[int]:
-    return st.integers(0, count - 1)
+def _up_to(count: int) -> st.SearchStrategy[int]:
+    # Hypothesis takes a small integer that starts at 0 for a choice of strategy, and lowers each in
+    # turn before it deletes anything. That would spend most runs on a program of nearly full size.
+    return st.integers(1, count)
+
+
+def _below(draw: st.DrawFn, count: int) -> int:
+    return draw(_up_to(count)) - 1
 
 
 def _pick(draw: st.DrawFn, *choices: Any) -> Any:
-    return choices[draw(_below(len(choices)))]
+    return choices[_below(draw, len(choices))]
