@@ -99,7 +99,7 @@ def listing(*items):
         pytest.param("[" * 100_000, "recursion", id="deep"),
         ("[]", 'must be an object with "format_version"'),
         ('{"format_version": 1}', 'a list of "findings"'),
-        ('{"format_version": 2}', "has format_version 2, and this opvet reads 1"),
+        ('{"format_version": 2}', "has format_version 2, and this opvet reads the number 1"),
         ('{"format_version": 1, "findings": [], "findings": []}', "the key 'findings' twice"),
         (listing(GOOD, "add"), "entry 2: it must be an object"),
         (listing(GOOD | {"resaon": ""}), "unknown key 'resaon'. Did you mean 'reason'?"),

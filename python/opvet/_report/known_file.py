@@ -110,7 +110,8 @@ def _document(path: Path) -> dict[str, Any]:
         raise OpvetError(shape)
     if (version := document["format_version"]) != FORMAT_VERSION:
         raise OpvetError(
-            f"{path} has format_version {version!r}, and this opvet reads {FORMAT_VERSION}"
+            f"{path} has format_version {json.dumps(version)}, "
+            f"and this opvet reads the number {FORMAT_VERSION}"
         )
     if not isinstance(document.get("findings"), list):
         raise OpvetError(shape)
