@@ -217,3 +217,18 @@ def test_saturation_excuses_no_fault_that_shows_at_smaller_inputs(check, fault):
 
     report = check(Op, (randn(16).detach() + 40).requires_grad_())
     assert [finding.message for finding in report.findings] == [f"{fault} gives a wrong answer"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_that_is_all_rounding(check, dtype, seed):
+    x, weight = (randn(1, dtype=dtype, seed=seed + 9 * i).detach() * 5 for i in range(2))
+    fn = lambda x, weight: F.layer_norm(x, (1,), weight)  # noqa: E731
+    report = check(fn, x.requires_grad_(), weight.requires_grad_())
+    assert not report.findings, report
+
+
+def test_a_shared_input_whose_gradient_one_member_lacks(check):
+    gate = torch.tensor([1.0, -1.0, 1.0, 1.0])
+    report = check(lambda x, gate: (x.sin() * (gate == 1)).sum(), randn(4), gate)
+    assert not report.findings, report

@@ -19,6 +19,9 @@ _LADDER = (-1, 1, -2, 2, -4, 4, -7, 7, -10, 10, -14, 14)
 # A rung refutes with six clean readings before a second unclean one, and supports with two hits. A
 # true error reads clean one time in four, and so is refuted at about one rung in 600.
 _CLEAN_TO_REFUTE, _HITS_TO_SUPPORT, _MOST_PER_RUNG = 6, 2, 9
+# A hit is at least twice the upper quartile of normal noise estimates. Noise that takes only a few
+# values is often estimated as zero, and then its hits are below that quartile.
+_ABOVE_FLOOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def cross_examine(
     """Asks the other step lengths."""
     slope = statistics.median(abs(r.residual) / r.lever for r in mismatch.readings)
     share = statistics.median(abs(r.residual) / r.signal for r in hits(mismatch.readings))
-    supporting = []
+    supporting, floor = [], [reading.noise for reading in mismatch.readings]
     if is_flat(mismatch.readings):
         # Any staircase follows its trend over long steps. Only rounding excuses a backward for it.
         rungs = range(rungs.start, max(prober.longest_for_rounding, mismatch.rung) + 1)
@@ -71,7 +74,9 @@ def cross_examine(
     for rung in dict.fromkeys(others):
         if rung not in rungs or rung == mismatch.rung:
             continue
-        clean, against = _ask(prober, mismatch.family, rung, slope, share, rung < mismatch.rung)
+        shorter = rung < mismatch.rung
+        readings, clean, against = _ask(prober, mismatch.family, rung, slope, share, shorter)
+        floor += [reading.noise for reading in readings if shorter]
         if len(clean) >= _CLEAN_TO_REFUTE:
             flat = all(reading.signal == 0 for reading in clean)
             return Refuted(rung, flat, min([mismatch.rung, *supporting]))
@@ -80,13 +85,17 @@ def cross_examine(
             supporting.append(rung)
     if not supporting:
         return Unconfirmed("forward and backward disagree at one step length, and no other tells")
+    # A longer step has no less noise than a shorter one.
+    residual = statistics.median(abs(r.residual) for r in hits(mismatch.readings))
+    if residual < _ABOVE_FLOOR * statistics.quantiles(floor, n=4)[-1]:
+        return Unconfirmed("forward changes by no more than its rounding errors")
     return mismatch
 
 
 def _ask(
     prober: Prober, family: Family, rung: int, slope: float, share: float, shorter: bool
-) -> tuple[list[Reading], list[Reading]]:
-    """The readings that would have shown the error and did not, and those that did.
+) -> tuple[list[Reading], list[Reading], list[Reading]]:
+    """All readings, those that would have shown the error and did not, and those that did.
 
     The error is `slope` for each unit of step, and `share` of the signal. The two part where a step
     is too long for the function, and then the `shorter` step has the better measure.
@@ -111,4 +120,4 @@ def _ask(
         mute = taken >= 4 and not clean and not against
         if mute or len(clean) >= _CLEAN_TO_REFUTE or len(against) >= _HITS_TO_SUPPORT:
             break
-    return clean, against
+    return readings, clean, against

@@ -1,5 +1,7 @@
 """vmap against a loop, alone and composed with vjp."""
 
+import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +11,9 @@ import torch
 from opvet._checks.baseline import Answer, Baseline, gradient_key
 from opvet._checks.transforms.pure import Inapplicable, Pure, Tensors
 from opvet._model.finding import Finding
-from opvet._numerics.nearby import nearby
+from opvet._numerics.dice import Dice
+from opvet._numerics.difference import difference
+from opvet._numerics.nearby import jiggled, nearby
 from opvet._subject.copies import as_like, is_plain
 from opvet._subject.subject import ForwardRaised, Raised, blaming
 
@@ -18,6 +22,7 @@ _MOST_CHOICES = 7
 # A batch is the example and twice a neighbour, so that it is not its own mirror image. Each
 # member's cotangent is scaled by a power of two, which scales its gradient exactly.
 _SCALES = (1, 1, 2)
+_NEIGHBOURS = 4
 _HINT = "look at the vmap rule: does it use in_dims, and return the right out_dims?"
 
 
@@ -26,13 +31,22 @@ class _Batch:
     tensors: Tensors
     dims: dict[str, int | None]
     members: tuple[Baseline, ...]
+    moved_cotangents: Tensors = dataclasses.field(default_factory=dict)
 
     def cotangents(self) -> Tensors:
         each = [member.cotangents() for member in self.members]
         return {
             name: torch.stack([v[name] * scale for v, scale in zip(each, _SCALES, strict=True)])
             for name in each[0]
-        }
+        } | self.moved_cotangents
+
+    def jiggled(self, dice: Dice) -> "_Batch":
+        coarsest = self.members[0].coarsest
+        return dataclasses.replace(
+            self,
+            tensors=self.tensors | jiggled(self.tensors, coarsest, dice),
+            moved_cotangents=jiggled(self.cotangents(), coarsest, dice),
+        )
 
     def __str__(self) -> str:
         dims = {name: dim for name, dim in self.dims.items() if dim is not None}
@@ -80,7 +94,6 @@ def vjp_of_vmap(pure: Pure) -> Iterator[Finding]:
 
 def _check(pure: Pure, transform: str, answer: Callable[[_Batch], Answer]) -> Iterator[Finding]:
     """A refusal of some choices, as by a rule that needs all inputs batched, skips only those."""
-    gradients = set(map(gradient_key, pure.wrt))
     refusal: Exception | None = Inapplicable()
     for batch in pure.shared(_batches):
         try:
@@ -90,11 +103,37 @@ def _check(pure: Pure, transform: str, answer: Callable[[_Batch], Answer]) -> It
             refusal = raised if isinstance(refusal, Inapplicable) else refusal
             continue
         refusal = None
-        for index, (member, scale) in enumerate(zip(batch.members, _SCALES, strict=True)):
-            one = {k: t[index] / scale if k in gradients else t[index] for k, t in stacked.items()}
+        for index, member in enumerate(batch.members):
+            one = _slice(pure, stacked, index)
+            one = {found.name: one[found.name] for found in member.disagreements(one)}
+            if not one:
+                continue
+            # A batching rule may round where the plain kernel is exact, and so does a shared
+            # input's sum. Only the batched runs show how much.
+            around = [_slice(pure, other, index) for other in _around(pure, batch, answer)]
+            for name in list(one):
+                others = [other[name] for other in around if name in other]
+                if not difference(member.answer[name], one[name], others, member.coarsest):
+                    del one[name]
             yield from pure.compare(f"{transform} {batch}", one, _HINT, member)
     if refusal:
         raise refusal
+
+
+def _slice(pure: Pure, stacked: Answer, index: int) -> Answer:
+    gradients = set(map(gradient_key, pure.wrt))
+    return {
+        k: t[index] / _SCALES[index] if k in gradients else t[index] for k, t in stacked.items()
+    }
+
+
+def _around(pure: Pure, batch: _Batch, answer: Callable[[_Batch], Answer]) -> list[Answer]:
+    """The batched answers when the inputs and cotangents move by a few roundings."""
+    dice, answers = pure.trial.dice("vmap", "around"), []
+    for _ in range(_NEIGHBOURS):
+        with contextlib.suppress(Raised), blaming(ForwardRaised):  # Outside the domain.
+            answers.append(answer(batch.jiggled(dice)))
+    return answers
 
 
 def _batches(pure: Pure) -> list[_Batch]:
