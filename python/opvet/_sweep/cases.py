@@ -73,13 +73,19 @@ class Database:
         results: dict[str, list[Result]] = {name: [] for name in plan.checks or runner.CHECKS}
         rejection = "it has no samples"
         for number, sample in self._samples(entry, case):
+            # Locating a fault costs more than finding it, and only the first is reported.
+            unfailed = [
+                c for c, found in results.items() if not found or found[-1].status != "failed"
+            ]
+            if not unfailed:
+                break
             args = (sample.input, *sample.args)
             try:
                 report = check(
                     _function(entry, sample, case.name),
                     args,
                     sample.kwargs,
-                    only=list(results),
+                    only=unfailed,
                     ignore=ignore if getattr(entry, "has_nondeterministic_output", False) else (),
                     vary=plan.vary,
                     seed=plan.seed,
