@@ -7,4 +7,5 @@ PYBIND11_MODULE(_opvet_C, m) {
   opvet::BindObserver(m);
   opvet::BindWatch(m);
   opvet::BindGuard(m);
+  opvet::BindSchema(m);
 }

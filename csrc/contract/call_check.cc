@@ -139,8 +139,10 @@ void CallCheck::FindAliases(const Contract& contract, const Footprints& after,
     const Footprint& footprint = footprints.emplace_back(result.tensor);
     const Annotation& annotation = At(contract.results, result);
     const auto add = [&](const Operand& source, bool source_is_result, bool declared) {
-      effects.aliases.push_back({result.place, source.place, source_is_result,
-                                 declared || contract.any_alias,
+      const bool sparse =
+          result.tensor.is_sparse() || result.tensor.key_set().has(c10::DispatchKey::SparseCsr);
+      declared |= contract.any_alias || (sparse && contract.sparse_results_alias);
+      effects.aliases.push_back({result.place, source.place, source_is_result, declared,
                                  SharesVersionCounter(result.tensor, source.tensor), footprint});
     };
 

@@ -78,6 +78,10 @@ class CallCheck {
 
   const Operands& arguments() const { return arguments_; }
 
+  // For a wrapper that holds another tensor after the call than before. The caller keeps the old
+  // one alive until Finish, so that its address is not taken for the new one's.
+  void Rebind(size_t index, at::Tensor now) { arguments_[index].tensor = std::move(now); }
+
  private:
   struct State {
     explicit State(const Pieces& pieces) : footprint(pieces) {}

@@ -28,6 +28,9 @@ struct HiddenWrite {
   string_view argument_prefix;
 };
 constexpr HiddenWrite kHiddenWrites[] = {
+    {"aten::batch_norm", "running_"},
+    {"aten::instance_norm", "running_"},
+    {"aten::_batch_norm_impl_index", "running_"},
     {"aten::native_batch_norm", "running_"},
     {"aten::cudnn_batch_norm", "running_"},
     {"aten::miopen_batch_norm", "running_"},
@@ -95,6 +98,7 @@ Contract Contract::OfOperator(const c10::FunctionSchema& schema) {
     };
     contract.arguments[i].writable |= unannotated || std::ranges::any_of(kHiddenWrites, is_listed);
   }
+  contract.sparse_results_alias = name.starts_with("aten::");
   const auto is_view = [](const Annotation& result) { return !result.alias_sets.empty(); };
   contract.only_views =
       name.starts_with("aten::") &&

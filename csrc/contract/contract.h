@@ -32,6 +32,8 @@ struct Contract {
   // True for ATen's views, which touch no element. Reading `x` twice for each `x[i]` would make a
   // loop over its rows quadratic.
   bool only_views = false;
+  // True for all of ATen, whose sparse results keep the indices and values that they were made of.
+  bool sparse_results_alias = false;
 
   // What the schema says, no more.
   static Contract OfSchema(const c10::FunctionSchema& schema);

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from opvet._model.finding import Finding
     from opvet._model.result import Result
     from opvet._report.report import CheckFailed, Report
+    from opvet._schema.aliasing import is_alias_of, overlaps
+    from opvet._schema.info import SchemaInfo
+    from opvet._schema.mode import SchemaCheckMode
     from opvet._watch.entry import watch
 
 __all__ = [
@@ -21,9 +24,13 @@ __all__ = [
     "Finding",
     "Report",
     "Result",
+    "SchemaCheckMode",
+    "SchemaInfo",
     "backward_graph",
     "check",
+    "is_alias_of",
     "lint",
+    "overlaps",
     "watch",
 ]
 
@@ -32,9 +39,13 @@ _HOMES = {
     "Finding": "_model.finding",
     "Report": "_report.report",
     "Result": "_model.result",
+    "SchemaCheckMode": "_schema.mode",
+    "SchemaInfo": "_schema.info",
     "backward_graph": "_graph.graph",
     "check": "_checks.entry",
+    "is_alias_of": "_schema.aliasing",
     "lint": "_lint.entry",
+    "overlaps": "_schema.aliasing",
     "watch": "_watch.entry",
 }
 

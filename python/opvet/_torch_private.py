@@ -22,6 +22,9 @@ NAMES = {
     "CUSTOM_OPS": "torch._library.custom_ops:OPDEFS",
     "resolve_packet": "torch._C:_jit_resolve_packet",
     "OP_DB": "torch.testing._internal.common_methods_invocations:op_db",
+    "has_kernel": "torch._C:_dispatch_has_kernel",
+    "has_kernel_for": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "parse_schema": "torch._C:parse_schema",
     "dispatch_dump": "torch._C:_dispatch_dump",
     "enable_record_function": "torch._C:_autograd._enable_record_function",
     # Fake tensors and tracing.
