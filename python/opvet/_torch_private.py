@@ -25,6 +25,8 @@ NAMES = {
     "has_kernel": "torch._C:_dispatch_has_kernel",
     "has_kernel_for": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "parse_schema": "torch._C:parse_schema",
+    "all_operator_names": "torch._C:_dispatch_get_all_op_names",
+    "scoped_library": "torch.library:_scoped_library",
     "dispatch_dump": "torch._C:_dispatch_dump",
     "enable_record_function": "torch._C:_autograd._enable_record_function",
     # Fake tensors and tracing.
@@ -39,6 +41,7 @@ NAMES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "disable_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "DisableTorchFunction": "torch._C:DisableTorchFunction",
     "mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",

@@ -17,7 +17,6 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from opvet._model.errors import OpvetError
 from opvet._model.finding import printable
 from opvet._report import formats
 from opvet._report.destination import Destination, show
@@ -51,9 +50,7 @@ class Reporter:
     def __init__(self, options: argparse.Namespace, found_by: str | None = None) -> None:
         self.triage = Triage(found_by or options.command, options.known, options.update_known)
         self.destination = Destination(options.format, options.output)
-        output, known = self.destination.file, self.triage.file
-        if output and known and output.resolve() == known.resolve():
-            raise OpvetError(f"--output would overwrite the known findings in {known}")
+        self.destination.refuse_overwriting(self.triage.file)
 
     def finish(
         self, report: Report, *, table: str | None = None, incomplete: str | None = None

@@ -1,8 +1,10 @@
 """Finds where in the source a function or an operator is defined."""
 
+import contextlib
 import functools
 import inspect
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from opvet import _torch_private
 from opvet._model.finding import Location
 
 _REGISTRATION = re.compile(r"registered at (?P<path>.+):(?P<line>\d+)")
+
+_homes: list[Path] = []
 
 
 def location_of(fn: Any, function: str | None = None) -> Location | None:
@@ -33,5 +37,15 @@ def operator_location(name: str, registration: str = "") -> Location | None:
 
 
 def shorten(filename: str) -> str:
-    path, here = Path(filename), Path.cwd()
+    path, here = Path(filename), _homes[-1] if _homes else Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+@contextlib.contextmanager
+def shortened_from(folder: Path) -> Iterator[None]:
+    """For a program that may change its working directory before the report is read."""
+    _homes.append(folder)
+    try:
+        yield
+    finally:
+        _homes.pop()

@@ -31,6 +31,10 @@ class Destination:
             cause = "it is read-only" if self.file.parent.is_dir() else "there is no such folder"
             raise OpvetError(f"cannot write the report to {self.file}: {cause}")
 
+    def refuse_overwriting(self, known: Path | None) -> None:
+        if self.file and known and self.file.resolve() == known.resolve():
+            raise OpvetError(f"the report would overwrite the known findings in {known}")
+
     def write(self, report: Report, table: str | None = None) -> None:
         """In the text format, `table` stands in place of the lines for each check."""
         if self.format == "text":

@@ -55,7 +55,7 @@ class Session:
         self._hooks = contextlib.ExitStack()
         self._tallies: list[OperatorTally | FunctionTally] = []
         self._mailbox: Mailbox | None = None
-        self._blind_spot: str | None = None
+        self.blind_spot: str | None = None
         self._final: Totals | None = None
 
     def start(self) -> None:
@@ -67,7 +67,7 @@ class Session:
     def stop(self) -> None:
         _running.remove(self)
         self._hooks.close()
-        self._final = self._totals()
+        self._final = self.totals()
         self._tallies = []
         if self._mailbox:
             self._mailbox.close()
@@ -81,11 +81,11 @@ class Session:
 
     def report(self) -> Report:
         """What has been seen so far. It waits for the devices that hold verdicts."""
-        return self._totals().report(self._ignored, self._blind_spot)
+        return self.totals().report(self._ignored, self.blind_spot)
 
     def communicators(self) -> frozenset[str]:
         """The custom operators and Functions that have called a collective."""
-        return frozenset(name for name, row in self._totals().counts.items() if row.communicated)
+        return frozenset(name for name, row in self.totals().counts.items() if row.communicated)
 
     def _hooked(self) -> contextlib.ExitStack:
         in_functions = FunctionTally(self._found)
@@ -101,7 +101,7 @@ class Session:
             hooks.enter_context(blindness.noticed(self._go_blind))
             return hooks.pop_all()
 
-    def _totals(self) -> Totals:
+    def totals(self) -> Totals:
         if self._final:
             return self._final
         from_children = self._mailbox.collect() if self._mailbox else []
@@ -115,7 +115,7 @@ class Session:
             self._on_finding()
 
     def _go_blind(self) -> None:
-        self._blind_spot = _BLIND
+        self.blind_spot = _BLIND
 
     def _before_fork(self) -> None:
         self._mailbox = self._mailbox or Mailbox()
