@@ -6,6 +6,7 @@ Needs Linux: the workers are children of a fork server, so their time is read fr
 import argparse
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ from opvet._report.triage import Triage
 
 _STAGE = "unflatten"
 _PARTS = 4
+_PROGRAMS_PER_LINE = 100
 # Fields of /proc/PID/stat, counted from the one after the name.
 _PARENT, _TIMES, _RESIDENT = 1, slice(11, 15), 21
 
@@ -42,6 +44,9 @@ class Meter:
             self.seconds.append(time.process_time() + ticks / os.sysconf("SC_CLK_TCK"))
             self.main.append(_megabytes(_stat("self")))
             self.worker.append(_megabytes(worker))
+        if done % _PROGRAMS_PER_LINE == 0:
+            memory = f"{self.main[-1]:.0f} + {max(self.worker[-_PROGRAMS_PER_LINE:]):.0f} MiB"
+            print(f"{done}: {self.seconds[-1]:.0f} s, {memory}, {description}", file=sys.stderr)
 
 
 def _stat(pid: object) -> list[str]:
@@ -76,7 +81,7 @@ def main() -> None:
             seed=options.seed,
             families=BASE_FAMILIES,
             stages=(_STAGE,),
-            timeout=600,
+            timeout=900,
         )
         campaign = Campaign(plan, Triage("fuzz", start=Path(folder)))
         campaign.run(meter.read)
