@@ -35,15 +35,21 @@ class Decorators:
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
         self._verdicts: dict[Scope, bool] = {}
+        self._opaque: dict[Scope, str | None] = {}
         self._variadic: set[Scope] = set()
 
     def opaque(self, definition: Scope) -> str | None:
         """The name of a decorator that may change the arguments or the result, if there is one."""
-        assert definition.parent
-        for node in definition.decorators:
-            if not self._is_transparent(node, definition.parent):
-                return last_name(_callee(node)) or "a decorator"
-        return None
+        if definition not in self._opaque:
+            scope = definition.parent
+            assert scope
+            nodes = (
+                node for node in definition.decorators if not self._is_transparent(node, scope)
+            )
+            self._opaque[definition] = next(
+                (last_name(_callee(n)) or "a decorator" for n in nodes), None
+            )
+        return self._opaque[definition]
 
     def hides_parameters(self, definition: Scope) -> str | None:
         """The name of a decorator whose wrapper takes `*args` in place of the parameters."""

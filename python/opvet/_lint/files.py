@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from opvet._model.errors import OpvetError
 
@@ -19,8 +20,11 @@ class MissingPath(OpvetError, FileNotFoundError):
 
 def python_files(
     paths: Iterable[Path], excluded: list[Rules], unreadable: Callable[[str, str], None]
-) -> list[str]:
-    """A named path is always taken. Below a folder, what is ignored or installed is left out."""
+) -> dict[str, str]:
+    """By absolute path, each as it was named or reached.
+
+    A named path is always taken. Below a folder, what is ignored or installed is left out.
+    """
     found: dict[str, str] = {}
     for path in paths:
         if path.is_dir():
@@ -32,7 +36,7 @@ def python_files(
             raise MissingPath(f"{path} {problem}")
         for file in files:
             found.setdefault(absolute(file), file)
-    return list(found.values())
+    return found
 
 
 def absolute(path: str | Path) -> str:
@@ -46,18 +50,20 @@ def _walk(
     top = absolute(root)
     if _is_ignored(f"{top}/", excluded):
         excluded = []  # What is named is taken.
-    pending = [(root, top, _ignores_above(Path(top)))]
+    pending = [
+        ("" if root == Path() else f"{root}/".replace("//", "/"), top, _ignores_above(Path(top)))
+    ]
     while pending:
         shown, folder, ignores = pending.pop()
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
             names = {entry.name for entry in entries}
-            if shown is not root and names & _ENVIRONMENT_MARKS:
+            if folder is not top and names & _ENVIRONMENT_MARKS:
                 continue
             if ".gitignore" in names:
                 ignores = [*ignores, *_ignore_file(Path(folder))]
         except OSError as error:
-            unreadable(str(shown), str(error.strerror))
+            unreadable(shown.rstrip("/") or ".", str(error.strerror))
             continue
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _SKIPPED_FOLDERS:
@@ -69,9 +75,9 @@ def _walk(
             if _is_ignored(path, ignores) or _is_ignored(path, excluded):
                 continue
             if is_folder:
-                pending.append((shown / entry.name, entry.path, ignores))
+                pending.append((f"{shown}{entry.name}/", entry.path, ignores))
             else:
-                yield str(shown / entry.name)
+                yield shown + entry.name
 
 
 def _is_ignored(path: str, ignores: list[Rules]) -> bool:
@@ -102,7 +108,7 @@ def rules(folder: Path, lines: Iterable[str]) -> list[Rules]:
         return []
     from pathspec import GitIgnoreSpec  # It takes longer to import than a file takes to lint.
 
-    patterns = []
+    patterns: list[Any] = []
     for line in lines:
         try:
             patterns += GitIgnoreSpec.from_lines([line]).patterns

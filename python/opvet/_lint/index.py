@@ -10,18 +10,14 @@ from opvet._lint.modules import Modules
 from opvet._lint.resolver import Apply, Expression, Resolver, Symbol
 from opvet._lint.scopes import Scope, last_name
 from opvet._lint.source import TOO_DEEP, Source
+from opvet._lint.vocabulary import Vocabulary, lines_with
 
 _DEFINERS = {"custom_op", "triton_op"}
 _REGISTRARS = {"register_autograd", "register_fake", "impl_abstract", "register_kernel"}
 # A file is searched if it has one of these words, or a name that has been found to matter.
 _SEEDS = {"Function", "InplaceFunction", "apply", *_DEFINERS, *_REGISTRARS}
 _METHODS = re.compile(rb"def (?:backward\(|vjp\(|forward\(\s*ctx)")
-# After a word: anything but the rest of a word, or of a sentence.
-_USE = re.compile(r"(?!\w| (?!as |if |else )[a-z]+ )|(?<=class) ")
-# Before a word: the start of a longer one, or an owner that has nothing of the project's.
-_NO_USE = re.compile(r"(?<=\w)|(?<=\bdef )|(?<=\btl\.)|(?<=\bself\.)|(?<=[^.]\btorch\.)")
 _TORCH_MODULES = ("torch.autograd.", "torch.library.", "torch._library.", "torch.ops.")
-_WORD_BYTES = bytes(c if c > 127 or chr(c).isalnum() or c == ord("_") else 32 for c in range(256))
 
 
 @dataclass
@@ -48,7 +44,7 @@ class Index:
         self._calls: list[Call] = []
         self._registrations: list[tuple[Call, Symbol]] = []  # With what each is applied to.
         self._seen: set[ast.AST] = set()
-        self._names: set[str] = set()
+        self._names: set[tuple[str, Source]] = set()  # With the file that binds each.
         self._local_names: set[str] = set()
         self._own_calls: list[tuple[Scope, Call]] = []
         self._expected_errors: set[tuple[Source, int]] = set()  # Lines.
@@ -65,17 +61,15 @@ class Index:
 
     def _search(self) -> None:
         """Each round finds new names, such as aliases, and the next looks where they occur."""
-        words = {s: set(s.data.translate(_WORD_BYTES).split()) for s in self._modules.linted}
-        names, known = set(_SEEDS), set(_SEEDS)
-        forced = {source for source in words if _METHODS.search(source.data)}
-        while names:
-            encoded = {name.encode() for name in names}
-            for source, present in words.items():
-                hits = {word.decode() for word in present & encoded}
-                self._search_file(source, hits | {"class"} if source in forced else hits)
-            names = self._names - known
+        for source in self._modules.linted:
+            seeds = {seed for seed in _SEEDS if seed.encode() in source.data}
+            self._search_file(source, seeds | {"class"} if _METHODS.search(source.data) else seeds)
+        vocabulary = Vocabulary(self._modules.linted)
+        known: set[tuple[str, Source]] = set()
+        while names := self._names - known:
             known |= names
-            forced = set()
+            for source, words in vocabulary.users(names):
+                self._search_file(source, words)
 
     def _search_file(self, source: Source, words: set[str]) -> None:
         """The names of variables inside functions are looked for in this file alone."""
@@ -83,7 +77,7 @@ class Index:
         while words:
             self._local_names = set()
             try:
-                if lines := _lines_with(source.text, words):
+                if lines := lines_with(source.text, words):
                     for node, scope in self._modules.scope(source).nodes_on(lines):
                         if node not in self._seen:
                             self._visit(node, scope, words)
@@ -120,8 +114,10 @@ class Index:
             self._expected_errors.update((scope.source, line) for line in lines)
 
     def _add_name(self, name: str, scope: Scope) -> None:
-        is_local = scope.parent is not None and not scope.is_class
-        (self._local_names if is_local else self._names).add(name)
+        if scope.parent is None or scope.is_class:
+            self._names.add((name, scope.source))
+        else:
+            self._local_names.add(name)
 
     def _is_alias(self, value: ast.expr | None, scope: Scope, words: set[str]) -> bool:
         """Whether the value is an operator, or another name for something that is looked for."""
@@ -133,8 +129,6 @@ class Index:
         if _called_name(value) not in words:
             return False
         symbol = self._resolver.resolve(value, scope)
-        if isinstance(symbol, Scope) and symbol.is_class:
-            return self._resolver.is_function_class(symbol)
         is_torch = isinstance(symbol, str) and symbol.startswith(_TORCH_MODULES)
         return is_torch or isinstance(symbol, Apply) or bool(self._operator(symbol))
 
@@ -162,7 +156,6 @@ class Index:
             self._own_calls.append((cls, call_sites.spelt_out(node, scope)))
 
     def _add_function(self, cls: Scope) -> list[Call]:
-        self._add_name(cls.name, cls.parent or cls)
         return self.functions.setdefault(cls, [])
 
     def _visit_library_call(
@@ -186,7 +179,7 @@ class Index:
         self.operators.append(operator)
         self._operators[result or function] = self._operators[_ops_path(operator.name)] = operator
         self._add_name(function.name, scope)
-        self._names.add(operator.name.rpartition(":")[2])
+        self._names.add((operator.name.rpartition(":")[2], scope.source))
         return True
 
     def _operator(self, symbol: Symbol) -> Operator | None:
@@ -217,23 +210,6 @@ class Index:
         operator.autograd = call
         if isinstance(backward, Scope) and _is_function(backward):
             operator.backward = backward
-
-
-def _lines_with(text: str, words: set[str]) -> list[int]:
-    """Where the words may be code that matters. A hit in a function has that function parsed."""
-    starts = []
-    for word in words:
-        at = text.find(word)
-        while at >= 0:
-            if _USE.match(text, at + len(word)) and not _NO_USE.match(text, at):
-                starts.append(at)
-            at = text.find(word, at + len(word))
-    lines, line, counted = [], 1, 0
-    for start in sorted(starts):
-        line += text.count("\n", counted, start)
-        counted = start
-        lines.append(line)
-    return lines
 
 
 def _called_name(func: ast.expr | None) -> str:

@@ -3,10 +3,8 @@
 import functools
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from opvet._lint.files import absolute
 from opvet._lint.scopes import Scope
 from opvet._lint.source import Source
 
@@ -17,10 +15,11 @@ LIBRARIES = frozenset({"numpy", "torch", "triton", *sys.stdlib_module_names})
 class Modules:
     """A module is named by its path without `.py`, which for a package is its folder."""
 
-    def __init__(self, files: Sequence[str]) -> None:
-        self.sources = {absolute(f): Source(absolute(f), f, linted=True) for f in files}
+    def __init__(self, files: dict[str, str]) -> None:
+        """`files` has, by absolute path, how each file to lint is shown."""
+        self.sources = {path: Source(path, shown, linted=True) for path, shown in files.items()}
         self.linted = list(self.sources.values())
-        self._relative = not any(Path(file).is_absolute() for file in files)
+        self._relative = not any(file.startswith("/") for file in files.values())
         self._scopes: dict[Source, Scope] = {}
         self._file = functools.cache(_file_of)
         self.exists = functools.cache(lambda path: bool(self._file(path)) or Path(path).is_dir())
@@ -30,6 +29,11 @@ class Modules:
         if source not in self._scopes:
             self._scopes[source] = Scope(source, source.tree, None)
         return self._scopes[source]
+
+    def release(self) -> None:
+        for scope in self._scopes.values():
+            scope.release()
+        vars(self).clear()
 
     def load(self, module: str) -> Scope | None:
         if (file := self._file(module)) is None:

@@ -12,10 +12,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 # Below these sizes, leaving something out saves too little to pay for parsing it by itself.
-_MIN_FILE_CHARACTERS = 4096
-_MIN_FUNCTION_LINES = 8
+_MIN_FILE_CHARACTERS = 2048
+_MIN_FUNCTION_LINES = 4
 
 _HEADER = re.compile(r"\n([ \t]*)def (\w+)\(")
+# The arguments of Triton's decorators are long, and say nothing of what the kernel does.
+_TUNING = re.compile(r"(\n@\w+\.(?:autotune|heuristics)\()(\{?\n(?: .*\n)*+\}?\))(?=\n)")
 
 
 class Gap(NamedTuple):
@@ -38,8 +40,11 @@ def parse(text: str) -> tuple[ast.Module, dict[ast.AST, Gap]]:
         # The body is on the last line, so that all that encloses it ends where it should.
         pieces += [text[kept : header.end()], "\n" * breaks, "):pass"]
         line, kept = line + breaks, end
-    tree = ast.parse("".join([*pieces, text[kept:]]))
-    stubs = {node: gaps[node.lineno] for node in _definitions(tree.body) if node.lineno in gaps}
+    rest = "".join([*pieces, text[kept:]])
+    tree = ast.parse(_TUNING.sub(lambda m: m[1] + "\n" * m[2].count("\n") + ")", rest))
+    stubs: dict[ast.AST, Gap] = {
+        node: gaps[node.lineno] for node in _definitions(tree.body) if node.lineno in gaps
+    }
     if len(stubs) < len(gaps):
         raise SyntaxError("what looks like a function is none")
     return tree, stubs

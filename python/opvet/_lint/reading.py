@@ -1,7 +1,6 @@
 """Makes a Subject of a Function or an operator, by following its methods as autograd calls them."""
 
 import ast
-from typing import Any
 
 from opvet._lint import decorators
 from opvet._lint.call_sites import Call
@@ -9,6 +8,7 @@ from opvet._lint.decorators import Decorators
 from opvet._lint.flow import context, functions
 from opvet._lint.flow.functions import Arguments
 from opvet._lint.flow.interpreter import Interpreter
+from opvet._lint.flow.kernels import Kernels
 from opvet._lint.flow.machine import Frame, State
 from opvet._lint.flow.trace import Return, Trace
 from opvet._lint.flow.values import (
@@ -36,7 +36,7 @@ class Reader:
     def __init__(self, index: Index, resolver: Resolver) -> None:
         self._resolver = resolver
         self._decorators = Decorators(resolver)
-        self._kernels: dict[Scope, Any] = {}
+        self._kernels = Kernels(resolver)
         self._bases = index.bases
 
     def _run(self, subject: Subject, thorough: bool) -> "_Run":

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import functools
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,11 @@ class Resolver:
         if isinstance(node, ast.Call) and last_name(node.func) == "staticmethod" and node.args:
             return self.resolve(node.args[0], scope)
         return Expression(node, scope) if isinstance(node, ast.expr) else None
+
+    def outer(self, name: str, function: Scope) -> Symbol:
+        """What a name means in a function that does not bind it. The function is not parsed."""
+        scope = next(itertools.islice(function.visible(), 1, None))
+        return self._lookup(ast.Name(name, lineno=None), scope)  # type: ignore[arg-type]
 
     def literal(self, node: ast.AST | None, scope: Scope) -> Any:
         """The value of a literal or of a name for one, else NOT_LITERAL."""

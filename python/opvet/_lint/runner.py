@@ -94,6 +94,7 @@ def run(paths: Sequence[Path], ignored: frozenset[str], excluded: list[files.Rul
     failed = any(finding.severity == "error" for finding in findings)
     scope = counted(len(modules.linted), "Python file")
     status = "failed" if failed else "passed" if modules.linted else "skipped"
+    modules.release()
     return Report(findings, [*results, Result(scope, "lint", status, decided)])  # type: ignore[arg-type]
 
 

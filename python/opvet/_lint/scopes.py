@@ -39,6 +39,22 @@ class Scope:
         return self._node
 
     @property
+    def is_def(self) -> bool:
+        return type(self._node) is ast.FunctionDef
+
+    @property
+    def text(self) -> str:
+        """Of a definition, without its decorators. Unlike `node`, it costs no parse."""
+        assert isinstance(self._node, ast.stmt)
+        return "\n".join(self.source.lines[self._node.lineno - 1 : self._node.end_lineno])
+
+    def release(self) -> None:
+        """Unties it and all within it, so that their trees are freed without the collector."""
+        for child in self._children.values():
+            child.release()
+        vars(self).clear()
+
+    @property
     def name(self) -> str:
         return getattr(self._node, "name", "<lambda>")
 
@@ -113,7 +129,7 @@ class Scope:
                 self.source.complete(node)
             for child in ast.iter_child_nodes(node):
                 if last := getattr(child, "end_lineno", None):
-                    first = (getattr(child, "decorator_list", None) or [child])[0].lineno  # type: ignore[union-attr]
+                    first = (getattr(child, "decorator_list", None) or [child])[0].lineno
                     if not _spans(lines, first, last):
                         continue
                 pending.append((child, scope if child in decorators else inner))

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import io
 import re
+import stat
 import tokenize
 from pathlib import Path
 from typing import NamedTuple
@@ -39,12 +40,13 @@ class Source:
     @functools.cached_property
     def data(self) -> bytes:
         try:
-            if not Path(self.path).is_file():
+            status = (file := Path(self.path)).stat()
+            if not stat.S_ISREG(status.st_mode):
                 self.problem = 1, "it is not a regular file"
-            elif Path(self.path).stat().st_size > MAX_FILE_BYTES:
+            elif status.st_size > MAX_FILE_BYTES:
                 self.problem = 1, f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
             else:
-                return Path(self.path).read_bytes()
+                return file.read_bytes()
         except OSError as error:
             self.problem = 1, str(error.strerror)
         return b""

@@ -34,7 +34,8 @@ class Path(NamedTuple):
     site: Site
 
 
-class Use(NamedTuple):
+@dataclass(frozen=True)
+class Use:
     """A call, as autograd sees it."""
 
     call: Call

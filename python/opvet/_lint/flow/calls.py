@@ -104,12 +104,15 @@ def _call_value(
             lambda: _call_value(machine, node, yes, arguments, wanted),
             lambda: _call_value(machine, node, no, arguments, wanted),
         )
-    wanted = wanted or machine.reads_every_call or any(map(matters, arguments.values()))
-    if type(callee) is Member or (type(callee) is Global and (wanted or _is_library(callee))):
+    wanted = wanted or machine.reads_every_call
+    if type(callee) is Member or (
+        type(callee) is Global
+        and (wanted or _is_library(callee) or any(map(matters, arguments.values())))
+    ):
         member = _member(machine, callee)
         symbol = member.symbol
-        if isinstance(symbol, Scope) and functions.can_follow(machine, symbol):
-            if not _is_generator(machine, symbol):
+        if isinstance(symbol, Scope):
+            if functions.can_follow(machine, symbol) and not _is_generator(symbol):
                 return functions.follow(machine, node, member, arguments)
         elif isinstance(symbol, str):
             if result := _library_call(machine, node, symbol, arguments):
@@ -133,14 +136,9 @@ def _has_ctx(arguments: Arguments) -> bool:
     return any(value is CTX for value in arguments.values())
 
 
-def _is_generator(machine: Machine, function: Scope) -> bool:
-    node = function.node
-    assert isinstance(node, ast.FunctionDef | ast.Lambda)
-    if "yield" not in function.source.text:
-        return False
-    lines = function.source.lines[node.lineno - 1 : node.end_lineno]
-    return any("yield" in line for line in lines) and any(
-        isinstance(inner, ast.Yield | ast.YieldFrom) for inner in ast.walk(node)
+def _is_generator(function: Scope) -> bool:
+    return (function.is_def and "yield" in function.text) and any(
+        isinstance(inner, ast.Yield | ast.YieldFrom) for inner in ast.walk(function.node)
     )
 
 
@@ -179,19 +177,22 @@ def _launch(machine: Machine, node: ast.Call, kernel: ast.expr) -> Value:
     callee, arguments = machine.evaluate(kernel), _arguments(machine, node)
     if not any(map(matters, arguments.values())):
         return Unknown()
+    return _launch_value(machine, node, callee, arguments)
 
-    def one_kernel(value: Value) -> Value:
-        if type(value) is Either:
-            return machine.branch(
-                value.test, lambda: one_kernel(value.yes), lambda: one_kernel(value.no)
-            )
-        symbol = _member(machine, value).symbol
-        if not isinstance(symbol, Scope) or not kernels.is_kernel(symbol):
-            return _not_followed(machine, value, arguments)
-        functions.launch(machine, node, symbol, arguments)
-        return NONE
 
-    return one_kernel(callee)
+def _launch_value(machine: Machine, node: ast.Call, callee: Value, arguments: Arguments) -> Value:
+    if type(callee) is Either:
+        yes, no = callee.yes, callee.no
+        return machine.branch(
+            callee.test,
+            lambda: _launch_value(machine, node, yes, arguments),
+            lambda: _launch_value(machine, node, no, arguments),
+        )
+    symbol = _member(machine, callee).symbol
+    if not isinstance(symbol, Scope) or not kernels.is_kernel(symbol):
+        return _not_followed(machine, callee, arguments)
+    functions.launch(machine, node, symbol, arguments)
+    return NONE
 
 
 def _list_method(machine: Machine, name: str, receiver: Value, arguments: Arguments) -> Value:

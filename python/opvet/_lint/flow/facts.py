@@ -21,8 +21,7 @@ Facts = dict[Value, bool]
 def truth(value: Value, facts: Facts) -> bool | None:
     if type(value) is Const:
         return bool(value.value)
-    known = facts.get(value)
-    return _implied(value, facts) if known is None else known
+    return facts[value] if value in facts else _implied(value, facts)
 
 
 def _implied(value: Value, facts: Facts) -> bool | None:
@@ -33,13 +32,16 @@ def _implied(value: Value, facts: Facts) -> bool | None:
         return yes if yes == no else None
     if type(value) is Equals:
         subject = value.subject
-        if any(facts.get(other) for other in subject.equalities if other is not value):
-            return False
+        for other in subject.equalities:
+            if other is not value and facts.get(other):
+                return False
         if value.constant is None and subject.present:
             return False
         return False if facts.get(subject) == (not value.constant) else None
     if isinstance(value, Unknown):
-        return next((bool(known.constant) for known in value.equalities if facts.get(known)), None)
+        for known in value.equalities:
+            if facts.get(known):
+                return bool(known.constant)
     if type(value) is Items:
         return True if value.least else None if value.stars else False
     return None

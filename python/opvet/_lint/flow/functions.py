@@ -4,7 +4,6 @@ import ast
 from typing import NamedTuple
 
 from opvet._lint import decorators
-from opvet._lint.flow import kernels
 from opvet._lint.flow.facts import assume, narrowed
 from opvet._lint.flow.machine import Frame, Machine, PathEnds, State
 from opvet._lint.flow.values import (
@@ -22,7 +21,6 @@ from opvet._lint.flow.values import (
     matters,
 )
 from opvet._lint.scopes import Definition, Scope
-from opvet._lint.signature import Signature
 
 # Calls within calls that are followed. Libraries reach their kernels in four or five.
 MAX_DEPTH = 8
@@ -47,7 +45,7 @@ def can_follow(machine: Machine, function: Scope) -> bool:
 
 
 def bind(machine: Machine, function: Scope, arguments: Arguments) -> dict[str, Value]:
-    signature = Signature.of(function)
+    signature = machine.signature(function)
     given = Items(arguments.positional)
     names = dict(zip(signature.names, given.values[: given.leading], strict=False))
     rest = Items(given.values[len(names) :])
@@ -125,13 +123,20 @@ def run_frame(machine: Machine, frame: Frame, names: dict[str, Value]) -> None:
 
 def launch(machine: Machine, node: ast.Call, kernel: Scope, arguments: Arguments) -> None:
     """Records a write for each argument that the kernel may store through."""
+    given: list[tuple[int | str, Value]] = [
+        *enumerate(arguments.positional),
+        *arguments.keywords.items(),
+    ]
+    is_plain = Star not in map(type, arguments.positional)
+    if is_plain and not machine.kernels.may_store(kernel, (k for k, v in given if matters(v))):
+        return
     if "heuristics" in decorators.names_of(kernel) or "autotune" in decorators.names_of(kernel):
         arguments = arguments._replace(more_keywords=True)
     names = bind(machine, kernel, arguments)
     stack = machine.stack(node)
     caller, state = machine.frame, machine.state
     machine.frame = Frame(kernel, None, stack, owns_names=False)
-    for store in kernels.stores(kernel, machine.resolver, machine.kernels):
+    for store in machine.kernels.stores(kernel):
         target = narrowed(names[store.parameter], state.facts)
         if not matters(target):
             continue

@@ -111,6 +111,8 @@ class Interpreter(Machine):
         raise PathEnds
 
     def _assert(self, node: ast.Assert) -> None:
+        if not self.frame.owns_names and type(node.test) is not ast.Constant:
+            return  # What a general helper asserts is of no use to its caller.
         test = expressions.as_condition(self, self.evaluate(node.test))
         if truth(test, self.state.facts) is False:
             raise PathEnds

@@ -1,10 +1,13 @@
 """Which pointer parameters a Triton kernel stores through, and under which tests."""
 
 import ast
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opvet._lint import decorators
+from opvet._lint.flow import kernel_text
+from opvet._lint.flow.kernel_text import Screen
 from opvet._lint.resolver import Resolver
 from opvet._lint.scopes import Scope, blocks_of, last_name, target_names
 from opvet._lint.signature import Signature
@@ -36,19 +39,43 @@ class Store(NamedTuple):
 
 
 def is_kernel(function: Scope) -> bool:
-    return "jit" in decorators.names_of(function)
+    return function.is_def and "jit" in decorators.names_of(function)
 
 
-def stores(kernel: Scope, resolver: Resolver, known: dict[Scope, list[Store]]) -> list[Store]:
-    if kernel not in known:
-        assert isinstance(kernel.node, ast.FunctionDef)
-        known[kernel] = []  # In case it calls itself.
-        reader = _Reader(kernel, resolver, known)
-        pointers = {name: {(name, ())} for name in Signature.of(kernel).names}
-        reader.read(kernel.node.body, pointers, ())  # type: ignore[arg-type]
-        known[kernel] = reader.found
-        del kernel.node.body[1:]  # Kernels are half of what is parsed, and nothing else reads one.
-    return known[kernel]
+class Kernels:
+    """What has been learnt of each kernel, for all the Functions of a run."""
+
+    def __init__(self, resolver: Resolver) -> None:
+        self.resolver = resolver
+        self._stores: dict[Scope, list[Store]] = {}
+        self._screens: dict[Scope, Screen | None] = {}
+
+    def may_store(self, kernel: Scope, arguments: Iterable[int | str]) -> bool:
+        """Through one of these arguments, by position or keyword. It costs no parse."""
+        screen = self._screen(kernel)
+        return screen is None or any(map(screen.suspects_argument, arguments))
+
+    def _screen(self, kernel: Scope) -> Screen | None:
+        if kernel not in self._screens:
+            self._screens[kernel] = None  # In case it calls itself.
+            inner = functools.partial(self._inner_screen, kernel)
+            self._screens[kernel] = kernel_text.screen(kernel.text, inner)
+        return self._screens[kernel]
+
+    def _inner_screen(self, kernel: Scope, name: str) -> Screen | None:
+        callee = self.resolver.outer(name, kernel)
+        is_inner = isinstance(callee, Scope) and is_kernel(callee)
+        return self._screen(callee) if is_inner else kernel_text.NO_STORES  # type: ignore[arg-type]
+
+    def stores(self, kernel: Scope) -> list[Store]:
+        if kernel not in self._stores:
+            assert isinstance(kernel.node, ast.FunctionDef)
+            self._stores[kernel] = []  # In case it calls itself.
+            reader = _Reader(kernel, self)
+            pointers: _Pointers = {name: {(name, ())} for name in Signature.of(kernel).names}
+            reader.read(kernel.node.body, pointers, ())
+            self._stores[kernel] = reader.found
+        return self._stores[kernel]
 
 
 # By variable, the parameters that it may point into, each with the tests under which it does.
@@ -56,10 +83,9 @@ _Pointers = dict[str, set[tuple[str, Guards]]]
 
 
 class _Reader:
-    def __init__(self, kernel: Scope, resolver: Resolver, known: dict[Scope, list[Store]]) -> None:
+    def __init__(self, kernel: Scope, kernels: Kernels) -> None:
         self._kernel = kernel
-        self._resolver = resolver
-        self._known = known
+        self._kernels = kernels
         self.found: list[Store] = []
 
     def read(self, block: Sequence[ast.stmt], pointers: _Pointers, guards: Guards) -> None:
@@ -143,12 +169,12 @@ class _Reader:
         given = [*call.args, *(keyword.value for keyword in call.keywords)]
         if not any(self._roots(arg, pointers) for arg in given):
             return
-        callee = self._resolver.resolve(call.func, self._kernel.parent or self._kernel)
+        callee = self._kernels.resolver.resolve(call.func, self._kernel)
         if not isinstance(callee, Scope) or not is_kernel(callee):
             return
         arguments = dict(zip(Signature.of(callee).names, call.args, strict=False))
         arguments |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
-        for store in stores(callee, self._resolver, self._known):
+        for store in self._kernels.stores(callee):
             if store.parameter in arguments:
                 inner = tuple((_passed(test, arguments), side) for test, side in store.guards)
                 for root, earlier in self._roots(arguments[store.parameter], pointers) or ():

@@ -8,6 +8,7 @@ from typing import Any
 
 from opvet._lint.decorators import Decorators
 from opvet._lint.flow.facts import Facts, as_test, assume, beyond, truth
+from opvet._lint.flow.kernels import Kernels
 from opvet._lint.flow.trace import ContextUse, Stack, Trace, Write
 from opvet._lint.flow.values import (
     CTX,
@@ -29,6 +30,7 @@ from opvet._lint.flow.values import (
 from opvet._lint.literals import NOT_LITERAL
 from opvet._lint.resolver import Resolver
 from opvet._lint.scopes import Scope
+from opvet._lint.signature import Signature
 from opvet._lint.source import Node, Site
 
 # Statements followed for one Function: about half a second, and over ten times what the largest
@@ -70,7 +72,7 @@ class Machine(abc.ABC):
     needs: Value  # ctx.needs_input_grad
     reads_every_call = False  # Even those that are given nothing of interest. It is slow.
 
-    def __init__(self, resolver: Resolver, decorators: Decorators, kernels: dict[Scope, Any]):
+    def __init__(self, resolver: Resolver, decorators: Decorators, kernels: Kernels):
         self.resolver = resolver
         self.decorators = decorators
         self.kernels = kernels
@@ -103,6 +105,9 @@ class Machine(abc.ABC):
         if (found := self._known.get(key)) is None:
             found = self._known[key] = make()
         return found
+
+    def signature(self, function: Scope) -> Signature:
+        return self.once(("signature", function), lambda: Signature.of(function))  # type: ignore[no-any-return]
 
     def derived(self, operation: Hashable, *operands: Value) -> Unknown:
         """The same operation on the same operands gives the same value."""
@@ -216,8 +221,9 @@ def _joined(test: Value, yes: dict[Any, Value], no: dict[Any, Value]) -> dict[An
     """What only one side has is taken as it is: the other would fail to read it."""
     merged = no.copy()
     for key, value in yes.items():
-        other = no.get(key, value)
-        merged[key] = value if other is value else either(test, value, other)
+        other = merged.setdefault(key, value)
+        if other is not value:
+            merged[key] = either(test, value, other)
     return merged
 
 

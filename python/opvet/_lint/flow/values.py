@@ -125,10 +125,14 @@ class Items(Value):
     def __init__(self, values: Iterable[Value], labels: Iterable[str] = ()) -> None:
         self.values = tuple(values)
         self.labels = tuple(labels) or ("",) * len(self.values)  # The names in the source.
-        self.stars = [value for value in self.values if type(value) is Star]
+        self.stars: list[Star] = []
+        sources, mutable = 0, False
         for value in self.values:
-            self.sources |= value.sources
-            self.mutable |= value.mutable
+            sources |= value.sources
+            mutable |= value.mutable
+            if type(value) is Star:
+                self.stars.append(value)
+        self.sources, self.mutable = sources, mutable
 
     @property
     def leading(self) -> int:

@@ -15,9 +15,9 @@ def check(subject: Subject) -> Iterator[Fault]:
     if not subject.cls or subject.signature is None:
         return
     names = subject.signature.names
-    for call, _, exact, _ in subject.uses:
+    for call in (use.call for use in subject.uses if use.exact):
         # A Function that calls itself, for a higher derivative, reorders on purpose.
-        if not exact or call.scope.is_within(subject.cls):
+        if call.scope.is_within(subject.cls):
             continue
         labels = [_label(arg) for arg in call.node.args[: len(names)]]
         for position, label in enumerate(labels):

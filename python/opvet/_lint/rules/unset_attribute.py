@@ -37,8 +37,22 @@ BUILT_IN = frozenset(
         "to_save",
     ]
 )
-_TORCH_PRIVATE = ("__", "_dtype", "_fwd_used", "_forward_cls", "_raw_saved", "_materialize")
-_TORCH_PRIVATE += ("_autograd", "_compiled", "_get_", "_input_", "_is_", "_register", "_se", "_pt_")
+_TORCH_PRIVATE = (
+    "__",
+    "_dtype",
+    "_fwd_used",
+    "_forward_cls",
+    "_raw_saved",
+    "_materialize",
+    "_autograd",
+    "_compiled",
+    "_get_",
+    "_input_",
+    "_is_",
+    "_register",
+    "_se",
+    "_pt_",
+)
 
 
 def check(subject: Subject) -> Iterator[Fault]:
