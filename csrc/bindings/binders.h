@@ -10,6 +10,7 @@ void BindContract(pybind11::module_& m);
 void BindObserver(pybind11::module_& m);
 void BindWatch(pybind11::module_& m);
 void BindGuard(pybind11::module_& m);
+void BindWarnings(pybind11::module_& m);
 void BindSchema(pybind11::module_& m);
 
 }  // namespace opvet

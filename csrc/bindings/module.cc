@@ -7,5 +7,6 @@ PYBIND11_MODULE(_opvet_C, m) {
   opvet::BindObserver(m);
   opvet::BindWatch(m);
   opvet::BindGuard(m);
+  opvet::BindWarnings(m);
   opvet::BindSchema(m);
 }

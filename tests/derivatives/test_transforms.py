@@ -232,3 +232,12 @@ def test_a_shared_input_whose_gradient_one_member_lacks(check):
     gate = torch.tensor([1.0, -1.0, 1.0, 1.0])
     report = check(lambda x, gate: (x.sin() * (gate == 1)).sum(), randn(4), gate)
     assert not report.findings, report
+
+
+def test_the_slow_fallback_of_vmap_is_used_in_silence(check, capfd):
+    library = torch.library.Library("opvet_silence", "FRAGMENT")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CPU")
+    report = check(torch.ops.opvet_silence.twice, torch.ones(3))
+    assert "vmap" in report.results[-1].detail
+    assert capfd.readouterr().err == ""

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
+from opvet import _native
 from opvet._checks.transforms import batching, forward_mode, recomputation, reverse_mode
 from opvet._checks.transforms.pure import Inapplicable, Pure, Undecidable
 from opvet._checks.trial import Outcome, Trial
@@ -45,27 +46,32 @@ _REFUSALS = {
 
 
 def run(trial: Trial) -> Outcome:
+    # The warnings are of slow fallbacks, which the user did not ask for.
+    with warnings.catch_warnings(action="ignore"):
+        outcome: Outcome = _native.load().without_warnings(lambda: _run(trial))
+    return outcome
+
+
+def _run(trial: Trial) -> Outcome:
     pure = Pure(trial)
     findings: list[Finding] = []
     passed, doubts = [], []
     refused: dict[str, list[str]] = defaultdict(list)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of slow fallbacks, which the user did not ask for.
-        for family in _FAMILIES:
-            for name, transform in family.items():
-                try:
-                    found = next(iter(transform(pure)), None)
-                except Inapplicable:
-                    continue
-                except Undecidable as doubt:
-                    doubts.append(f"{name}: {doubt}")
-                except Raised as raised:
-                    refused[_reason(raised)].append(name)
-                else:
-                    if found:
-                        findings.append(found)
-                        break
-                    passed.append(name)
+    for family in _FAMILIES:
+        for name, transform in family.items():
+            try:
+                found = next(iter(transform(pure)), None)
+            except Inapplicable:
+                continue
+            except Undecidable as doubt:
+                doubts.append(f"{name}: {doubt}")
+            except Raised as raised:
+                refused[_reason(raised)].append(name)
+            else:
+                if found:
+                    findings.append(found)
+                    break
+                passed.append(name)
     parts = [f"{', '.join(names)}: {reason}" for reason, names in refused.items()] + doubts
     if not passed and not findings:
         return Outcome("skipped", "; ".join(parts) or "none applies")
