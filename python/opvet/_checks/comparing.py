@@ -26,8 +26,8 @@ _NOISE_SETS = 3
 _PLAIN_SHARE = 1e-2
 _PLAIN_ALLOWANCES = 4
 _NOT_IMPLEMENTED = re.compile(
-    r"not (yet |currently )?(implemented|supported|differentiable)|unsupported|n't support"
-    r"|not support|no autograd formula|must implement either",
+    r"not (yet |currently )?(implemented|supported|differentiable)|unsupported(?! operand)"
+    r"|n't support|not support|no autograd formula|must implement either",
     re.IGNORECASE,
 )
 
@@ -100,6 +100,8 @@ def other_values(tensors: Mapping[str, Tensor], dice: Dice) -> dict[str, Tensor]
             others[name] = values / 2 if delicate else nearby({name: values}, dice, rung=0)[name]
         elif structure.is_offsets(values):
             others[name] = _with_a_boundary_moved(values)
+        elif values.dtype == torch.bool and structure.is_constant(values):
+            others[name] = values ^ (dice.uniform(values.float()) < 0.5)
         elif values.dim() and not values.is_floating_point():
             others[name] = values.roll(1, values.shape.index(max(values.shape)))
     return others

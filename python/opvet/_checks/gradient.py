@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from opvet._checks import ties
 from opvet._checks.baseline import cotangents_for
 from opvet._checks.derivatives import Derivative, is_measurable
 from opvet._checks.trial import Outcome, Trial
@@ -29,6 +30,9 @@ def run(trial: Trial) -> Outcome:
         findings = list(_not_finite(trial, example))
     except BackwardRaised as raised:
         return Outcome.of([backward_failure(trial, raised)], "", ["backward raises"])
+    strain = trial.variation.strain if trial.variation else None
+    if strain == "tied":
+        return Outcome.of(findings or ties.findings(trial), "the slope along the ties")
 
     doubts, passes = [], {}
     shapes = {}
@@ -50,6 +54,7 @@ def run(trial: Trial) -> Outcome:
         screened = screen(derivative.prober, shapes) if trial.variation else None
         if screened == "clean":
             passes[name] = "screened"
+            findings += derivative.wrong_at_example() if strain == "degenerate" else ()
             continue
         if screened == "blind":
             doubts.append(f"`{name}`: noise hides the slope")

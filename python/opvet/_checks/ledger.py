@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from opvet._checks.trial import Outcome, Trial, counted
+from opvet._checks.trial import Outcome, Trial, counted, with_note
 from opvet._model.finding import Finding
 from opvet._model.result import Result
-from opvet._vary.variation import Variation
+from opvet._vary.variation import Variation, listed
 
 # These compare numbers, so any fault that corrupts the numbers makes them fail too.
 _NUMERIC = frozenset({"layout", "state", "gradient", "reference", "transforms"})
@@ -25,6 +25,12 @@ _ECHOES = {
 }
 # Where both are found, the general code is reported. Ignoring it waives the special one too.
 _SPECIAL_CASE_OF = {"missing-gradient": "gradient-mismatch"}
+# Warnings too can explain a later finding on the same argument, and so can one error another.
+_CAUSES_OF = {
+    "undeclared-alias": ("undeclared-mutation",),
+    "gradient-mismatch": ("unrepeatable-result", "nonfinite-gradient", "reference-mismatch"),
+    "reference-mismatch": ("unrepeatable-result", "nonfinite-gradient", "gradient-mismatch"),
+}
 # An overrun that is repeated without a fence ends in a crash, and then there is no report at all.
 _UNSAFE_AFTER = "memory"
 
@@ -85,12 +91,21 @@ class Ledger:
     def findings(self) -> list[Finding]:
         """Errors first. Of those that are alike, the earliest had the simplest trigger."""
         kept: list[_Entry] = []
+        also: dict[int, dict[str, None]] = defaultdict(dict)
         for entry in sorted(self._entries, key=lambda entry: entry.finding.severity):
             if any(_supersedes(other, entry) for other in self._entries):
                 continue
-            if not any(_repeats(entry, earlier) for earlier in kept):
+            twin = next((earlier for earlier in kept if _spreads(earlier, entry)), None)
+            if twin is not None:
+                also[id(twin)][f"`{entry.finding.argument}`"] = None
+            elif not any(_repeats(entry, earlier) for earlier in kept):
                 kept.append(entry)
-        return [entry.finding for entry in kept]
+        return [
+            with_note(entry.finding, "also", listed(also[id(entry)]))
+            if also[id(entry)]
+            else entry.finding
+            for entry in kept
+        ]
 
     def results(self, subject: str, check: str) -> list[Result]:
         """The parts that the check skipped, and last its own result."""
@@ -142,10 +157,24 @@ def _supersedes(general: _Entry, special: _Entry) -> bool:
     )
 
 
+def _spreads(first: _Entry, entry: _Entry) -> bool:
+    """Whether it is the same fault in another element of a list, or under the same variation."""
+    old, new = first.finding, entry.finding
+    alike = (old.code, old.subject, old.severity) == (new.code, new.subject, new.severity)
+    if not alike or first.variation is not entry.variation:
+        return False
+    if old.argument is None or new.argument in (None, old.argument):
+        return False
+    lists = {str(finding.argument).partition("[")[0] for finding in (old, new)}
+    return entry.variation is not None or len(lists) == 1
+
+
 def _repeats(entry: _Entry, earlier: _Entry) -> bool:
     new, old = entry.finding, earlier.finding
     if (new.code, new.subject) == (old.code, old.subject):
         return new.argument == old.argument or entry.variation is not earlier.variation
+    if old.code in _CAUSES_OF.get(new.code, ()) and old.argument in (None, new.argument):
+        return entry.demoted or new.severity == old.severity
     proved = old.severity == "error"
     return (
         entry.demoted and proved and (earlier.check == entry.check or earlier.explains(entry.check))

@@ -105,7 +105,7 @@ def _never_written(trial: Trial) -> Iterator[Finding]:
     changed = nearby(trial.sample.tensors, trial.dice("mutation"))
     others = [with_values(trial.sample, changed)]
     origin = Origin(trial.subject, trial.sample, {}, (), trial.fixed, trial.seed)
-    others += [variation.make() for variation in flags.derive(origin)]
+    others += [variation.make() for variation in flags.of_arguments(origin)]
     for sample in others:
         with contextlib.suppress(ForwardRaised):
             again = _idle(observe(trial.subject, sample))

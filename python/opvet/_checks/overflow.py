@@ -1,4 +1,4 @@
-"""Without a reference: results that break down on large values, a zero row or a masked row."""
+"""Without a reference: results that break down on large values, long sums or degenerate rows."""
 
 import math
 from collections.abc import Iterator
@@ -6,22 +6,31 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from opvet._checks import comparing
+from opvet._checks.baseline import Baseline, forward_answer
+from opvet._checks.chance import depends_on_seed
 from opvet._checks.trial import Trial
 from opvet._model.finding import Finding
 from opvet._numerics import precision
 from opvet._numerics.nearby import is_movable
 from opvet._subject.differentiable import with_values
+from opvet._subject.precision import widen
 from opvet._subject.subject import ForwardRaised
 
 # Enough to undo the largest factor of any variation.
 _HALVINGS = 10
 # A true underflow comes gradually, so one halving earlier the row is far below this share.
 _SUDDEN = 0.1
+# An operator that fails at less than this many times the example's values has left its domain.
+_LEAST_RANGE = 1.5
 
 
 def findings(trial: Trial) -> Iterator[Finding]:
     variation, example = trial.variation, trial.origin
     if variation is None or example is None or variation.strain is None:
+        return
+    if variation.strain in ("cancelling", "long"):
+        yield from _lost_digits(trial)
         return
     for name, result in trial.observation.run.results.items():
         usual = example.observation.run.results.get(name)
@@ -39,6 +48,27 @@ def findings(trial: Trial) -> Iterator[Finding]:
             hint = "an intermediate overflows: subtract the maximum, or square in a wider dtype"
             yield _finding(trial, f"`{name}` {what}, far within the range of its dtype", hint)
             return
+
+
+def _lost_digits(trial: Trial) -> Iterator[Finding]:
+    """The operator in a wider dtype stands in for the reference, and shows the conditioning."""
+    baseline, subject = trial.baseline, trial.subject
+    if baseline.coarsest == torch.float64:
+        return
+    ours, wide = forward_answer(trial.observation.run, ()), widen(trial.sample, baseline.coarsest)
+    ours = {name: r for name, r in ours.items() if is_movable(r) and r.isfinite().all()}
+    try:
+        truth = forward_answer(subject.run(wide), ())
+        if not comparing.plain_difference(ours, truth, baseline.coarsest):
+            return
+        wider = Baseline(subject, wide, (), trial.dice("digits")).as_coarse_as(baseline.coarsest)
+    except ForwardRaised:
+        return
+    found = next(wider.disagreements(ours), None)
+    if found and not depends_on_seed(baseline, trial.seed):
+        message = f"`{found.name}` loses far more digits than the rounding of its inputs explains"
+        hint = "accumulate in float32, and take a variance from the centred values"
+        yield _finding(trial, message, hint, ("worst", f"{found}, as it is in a wider dtype"))
 
 
 def _is_broken(values: Tensor, usual: Tensor) -> bool:
@@ -65,6 +95,11 @@ def _breaks_suddenly(trial: Trial, example: Trial, name: str, usual: Tensor) -> 
         values = precision.widened(result)
         if _is_broken(values, usual):
             broken = values
+        elif all(
+            _largest(t) < _LEAST_RANGE * _largest(example.sample.values[k])
+            for k, t in smaller.items()
+        ):
+            return False
         elif not broken.isfinite().all():
             return float(values.abs().max()) < math.sqrt(torch.finfo(result.dtype).max) / 2
         else:
@@ -73,12 +108,16 @@ def _breaks_suddenly(trial: Trial, example: Trial, name: str, usual: Tensor) -> 
     return False
 
 
-def _finding(trial: Trial, message: str, hint: str) -> Finding:
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.detach().abs().max())
+
+
+def _finding(trial: Trial, message: str, hint: str, *notes: tuple[str, str]) -> Finding:
     return Finding(
         code="numeric-breakdown",
         severity="warning",
         message=message,
         subject=trial.subject.name,
         location=trial.subject.identity.location,
-        notes=(("hint", hint),),
+        notes=(*notes, ("hint", hint)),
     )

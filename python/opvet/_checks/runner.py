@@ -72,7 +72,7 @@ def run(subject: Subject, options: Options) -> Report:
         replay_options=_replay(options),
     )
     ledger = Ledger(options.ignored)
-    attempts = []
+    attempts: list[Attempt] = []
     with subject.session(), last_words.enabled():
         stopped = _try_example(example, options)
         # The operator has had its say. Its warnings on opvet's own samples are nobody's concern.
@@ -115,14 +115,22 @@ def _try_variations(example: Trial, options: Options, ledger: Ledger) -> Iterato
     subject, results = example.subject, example.observation.run.results
     writable = tuple(write.argument for write in example.observation.calls[-1].effects.writes)
     origin = Origin(
-        subject, example.sample, results, writable, options.fixed, options.seed, options.max_bytes
+        subject,
+        example.sample,
+        results,
+        writable,
+        options.fixed,
+        options.seed,
+        options.max_bytes,
+        has_reference=options.reference is not None,
     )
     active = [check for check in options.checks if check not in options.ignored]
     for kind in options.variations:
         if all(ledger.reason_to_skip(check, None) for check in active):
             return
         deriving = f"opvet was running {subject.name} to derive the variation {kind}"
-        for variation in _safely(deriving, partial(list, KINDS[kind](origin))):
+        derived: list[Variation] = _safely(deriving, partial(list, KINDS[kind](origin)))
+        for variation in derived:
             checks = [check for check in variation.checks if check in active]
             if not checks:
                 continue
@@ -143,7 +151,11 @@ def _try_variation(
 ) -> str | None:
     """What the operator raised, if it refuses the variation."""
     trial = dataclasses.replace(
-        example, sample=variation.make(), variation=variation, origin=example
+        example,
+        subject=variation.subject or example.subject,
+        sample=variation.make(),
+        variation=variation,
+        origin=example,
     )
     try:
         _safely(_running(trial, "forward"), lambda: trial.observation)

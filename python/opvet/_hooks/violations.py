@@ -35,7 +35,10 @@ def write_finding(call: Call, write: Write) -> Finding:
 def alias_finding(call: Call, alias: Alias) -> Finding:
     if call.kind == "operator":
         why = "the schema promises fresh memory"
-        hint = "return a clone, or give both the same alias annotation, as in Tensor(a)"
+        hint = (
+            "contiguous(), reshape() and to() may return the input itself: return a clone, or give "
+            "both the same alias annotation, as in Tensor(a)"
+        )
     else:
         why = "autograd cannot see it"
         hint = "return a clone, or a true view: .data, from_numpy and raw pointers hide the link"

@@ -1,7 +1,6 @@
 """Saves and replays the state of every random generator that an operator might draw from."""
 
 import contextlib
-import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -28,7 +27,7 @@ class RandomState:
             setter = partial(module.set_rng_state, device=device)
             self._saved.append((setter, module.get_rng_state(device)))
         if numpy_random := sys.modules.get("numpy.random"):
-            self._saved.append((numpy_random.set_state, numpy_random.get_state()))
+            self._saved.append((numpy_random.set_state, _with_lists(numpy_random.get_state(False))))
 
     def agreement(self, other: "RandomState") -> list[bool]:
         """For each generator, whether it is in the same state in both."""
@@ -61,9 +60,14 @@ class RandomState:
 
 
 def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, torch.Tensor):
-        return torch.equal(a, b)
-    return pickle.dumps(a) == pickle.dumps(b)  # NumPy's state holds an array.
+    return torch.equal(a, b) if isinstance(a, torch.Tensor) else bool(a == b)
+
+
+def _with_lists(state: Any) -> Any:
+    """NumPy reads its state back element by element, ten times as fast from a list."""
+    if isinstance(state, dict):
+        return {key: _with_lists(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
 
 
 def _accelerators(values: list[Any]) -> set[torch.device]:

@@ -16,6 +16,7 @@ class Parameter:
     default: Any  # REQUIRED if there is none.
     keyword_only: bool
     takes_none: bool  # By its default or its annotation.
+    annotation: str
 
 
 def of_callable(fn: Callable[..., Any]) -> tuple[Parameter, ...]:
@@ -29,6 +30,7 @@ def of_callable(fn: Callable[..., Any]) -> tuple[Parameter, ...]:
             p.default,
             p.kind is p.KEYWORD_ONLY,
             p.default is None or any(word in str(p.annotation) for word in ("None", "Optional")),
+            "" if p.annotation is p.empty else str(p.annotation),
         )
         for p in declared
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
@@ -42,6 +44,7 @@ def of_schema(schema: torch.FunctionSchema) -> tuple[Parameter, ...]:
             argument.default_value if argument.has_default_value() else REQUIRED,
             argument.kwarg_only,
             isinstance(argument.type, torch.OptionalType),
+            str(argument.type),
         )
         for argument in schema.arguments
     )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from opvet._hooks import tree
 from opvet._model.errors import OpvetError
-from opvet._subject import guard, modules
+from opvet._subject import guard, modules, settings
 from opvet._subject.copies import Copy, copy_all
 from opvet._subject.identity import identify
 from opvet._subject.modules import ModuleState
@@ -57,6 +57,7 @@ class Run:
     # The tensors in the output, and the inputs that autograd saw overwritten, as "x (written)".
     results: Mapping[str, Tensor]
     state: ModuleState
+    leaked_settings: dict[str, str]  # The subject's.
 
     @property
     def differentiable(self) -> dict[str, Tensor]:
@@ -71,7 +72,11 @@ class Run:
         create_graph: bool = False,
     ) -> dict[str, Tensor | None]:
         """The gradients of the inputs `wrt`. Backward gets the cotangents themselves, uncopied."""
-        with self.state.applied(), blaming(BackwardRaised):
+        with (
+            self.state.applied(),
+            settings.restored(self.leaked_settings, "backward"),
+            blaming(BackwardRaised),
+        ):
             gradients = torch.autograd.grad(
                 [self.results[name] for name in cotangents],
                 [self.inputs[name].leaf for name in wrt],
@@ -101,6 +106,8 @@ class Subject:
         self._modules = [value for value in reachable if isinstance(value, nn.Module)]
         self._stateful = [*reachable, *(p for m in self._modules for p in m.parameters())]
         self._random = RandomState.seeded(seed, self._stateful)
+        # The global settings that some run has left changed, each with how. They were put back.
+        self.leaked_settings: dict[str, str] = {}
 
     @property
     def has_modules(self) -> bool:
@@ -169,7 +176,7 @@ class Subject:
         for name, tensor in tensors.items():
             if id(tensor) not in returned and _history_changed(tensor, histories[name]):
                 results[f"{name} (written)"] = tensor
-        return Run(inputs, output, results, state)
+        return Run(inputs, output, results, state, self.leaked_settings)
 
     def call(
         self,
@@ -190,7 +197,8 @@ class Subject:
             if after is not None:
                 after.state.restore()
             before.substitute(lent)
-            return (fn or self.identity.call)(*args, **kwargs), ModuleState(self._modules)
+            with settings.restored(self.leaked_settings, "forward"):
+                return (fn or self.identity.call)(*args, **kwargs), ModuleState(self._modules)
         finally:
             before.restore()
 

@@ -18,13 +18,12 @@ _SLACK = 0.1
 
 class Cost(NamedTuple):
     largest: float  # The bytes of forward's largest allocation.
-    count: float  # How many allocations it makes.
+    allocations: float  # How many allocations it makes.
 
 
 def measured(origin: Origin, sample: Sample) -> Cost | None:
     """None if the operator refuses the sample."""
-    devices = not all(tensor.is_cpu for tensor in sample.tensors.values())
-    with guard.metered(devices) as sizes:
+    with guard.metered(devices=not origin.on_cpu) as sizes:
         accepted = origin.attempt(sample) is not None
     return Cost(max(sizes, default=0), len(sizes)) if accepted else None
 

@@ -1,5 +1,6 @@
 """The other floating dtypes, mixed precision, and the other width of index."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -36,6 +37,22 @@ def derive(origin: Origin) -> Iterator[Variation]:
             yield _retyped(origin, names, old, new, ("memory", "layout", "compile"), trusted=False)
 
 
+def narrowed(origin: Origin, variation: Variation, dtype: torch.dtype) -> Iterator[Variation]:
+    """Its strain again in 16 bits, where it tells most. Only a reference can say what is due."""
+    floats = {n: t.dtype for n, t in origin.tensors.items() if precision.is_measurable(t.dtype)}
+    if not origin.has_reference or _has_complex(origin) or dtype in floats.values():
+        return
+    main = precision.coarsest(floats.values())
+    if names := [name for name, own in floats.items() if own == main]:
+        yield dataclasses.replace(
+            variation,
+            description=f"{variation.description}, in {str(dtype).removeprefix('torch.')}",
+            make=lambda: _converted(variation.make(), names, dtype, {}),
+            checks=("reference",),
+            trusted=False,
+        )
+
+
 def _has_complex(origin: Origin) -> bool:
     return any(tensor.is_complex() for tensor in origin.tensors.values())
 
@@ -56,7 +73,7 @@ def _retyped(
     return Variation(
         name="dtypes",
         description=stated(names, str(new).removeprefix("torch.")),
-        make=partial(_converted, origin, names, new, arguments),
+        make=partial(_converted, origin.sample, names, new, arguments),
         checks=checks,
         trusted=trusted,
         growth=max(1, new.itemsize / old.itemsize),
@@ -65,11 +82,11 @@ def _retyped(
 
 
 def _converted(
-    origin: Origin, names: list[str], dtype: torch.dtype, arguments: Mapping[str, Any]
+    sample: Sample, names: list[str], dtype: torch.dtype, arguments: Mapping[str, Any]
 ) -> Sample:
     changes = dict(arguments)
     for name in names:
-        tensor = origin.tensors[name]
+        tensor = sample.values[name]
         values = tensor.detach().to(dtype.to_complex() if tensor.is_complex() else dtype)
         changes[name] = as_like(tensor, values)
-    return origin.sample.replace(changes)
+    return sample.replace(changes)

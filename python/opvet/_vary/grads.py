@@ -14,7 +14,7 @@ from opvet._vary.variation import MOST_SINGLES, Origin, Variation, listed, state
 def derive(origin: Origin) -> Iterator[Variation]:
     wanted = [name for name, tensor in origin.tensors.items() if tensor.requires_grad]
     singles = wanted[:MOST_SINGLES]
-    subsets = [(name,) for name in singles]
+    subsets: list[tuple[str, ...]] = [(name,) for name in singles]
     subsets += [tuple(other for other in wanted if other != name) for name in singles]
     for frozen in filter(None, dict.fromkeys([*subsets, tuple(wanted)])):
         yield Variation(

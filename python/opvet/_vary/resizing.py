@@ -126,7 +126,7 @@ class Resizing:
                 new = new.sort(dim).values
         if square and structure.is_symmetric(old):
             new = new.tril() + new.tril(-1).mH
-        order = sorted(range(old.dim()), key=lambda dim: -old.stride(dim))
+        order = sorted(range(old.dim()), key=lambda dim: -old.stride()[dim])
         if old.is_contiguous() or 0 in old.stride():
             order.sort()
         like = torch.empty_permuted(new.shape, order, dtype=new.dtype, device=new.device)

@@ -9,7 +9,7 @@ def derive(origin: Origin) -> Iterator[Variation]:
     names = [name for name, result in origin.results.items() if result.requires_grad]
     if len(names) < 2:
         return
-    subsets = [(name,) for name in names[:MOST_SINGLES]]
+    subsets: list[tuple[str, ...]] = [(name,) for name in names[:MOST_SINGLES]]
     subsets += [tuple(other for other in names if other != name) for name in names[:MOST_SINGLES]]
     for used in dict.fromkeys(subsets):
         yield Variation(

@@ -1,13 +1,16 @@
 """Other sizes: smaller, just past a power of two, one, several times larger, long, and empty."""
 
+import dataclasses
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from opvet._subject.copies import as_like
-from opvet._vary import costs, strides
+from opvet._vary import costs, dtypes, ranks, strides
 from opvet._vary.costs import Cost
 from opvet._vary.dimensions import Axis, Dimensions, Group
 from opvet._vary.resizing import Resizing
@@ -22,6 +25,7 @@ _LONG = ((1031, 128 << 10), (263, 256 << 10), (131, 512 << 10))
 _LONG_ALLOCATIONS = 1000
 _MOST_GROUPS = 6
 _MOST_SPLITS = 3
+_MOST_RATIOS = 3
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,9 @@ def derive(origin: Origin) -> Iterator[Variation]:
             # One size to either side tells the parts apart, and a size of one may broadcast.
             targets = targets[:3]
         yield from explorer.vary(free, targets, trusted)
+    yield from itertools.islice(explorer.ratios(lambda size: 2 * size), _MOST_RATIOS)
+    yield from itertools.islice(explorer.ratios(lambda _: 1), _MOST_RATIOS)
+    yield from ranks.derive(origin)
 
 
 def _targets(group: Group) -> Iterator[_Target]:
@@ -84,8 +91,12 @@ class _Explorer:
     def __init__(self, origin: Origin, dimensions: Dimensions) -> None:
         self._origin, self._dimensions = origin, dimensions
         self._accepted: set[frozenset[Axis]] = set()
-        self.checks_shapes = False
+        self._refused: list[Group] = []  # The parts that cannot take just any size.
         self._usual = costs.measured(origin, origin.sample) or Cost(0, 0)
+
+    @property
+    def checks_shapes(self) -> bool:
+        return bool(self._refused)
 
     def accepted(self, group: Group) -> bool:
         return group.axes in self._accepted
@@ -121,7 +132,11 @@ class _Explorer:
                     if spent := costs.measured(self._origin, resizing.sample):
                         known[size] = spent
                         self._accepted.add(group.axes)
+                        if target.most_bytes:
+                            variation = dataclasses.replace(variation, strain="long")
                         yield from filter(None, (refused, variation))
+                        if target.most_bytes:
+                            yield from dtypes.narrowed(self._origin, variation, torch.bfloat16)
                         return
                     refused = refused or variation
                     if not resizing.has_followers:
@@ -148,8 +163,30 @@ class _Explorer:
             if self._accepts_with_room(resizing):
                 found.append(part)
             else:
-                self.checks_shapes = True
+                self._refused.append(Group(group.size, part, whole=False))
         return found
+
+    def ratios(self, resize: Callable[[int], int]) -> Iterator[Variation]:
+        """A part that is tied to the rest may still be a multiple, as grouped heads are, or one."""
+        done: list[frozenset[Axis]] = []
+        # The first argument is the one that others are broadcast to.
+        first = next(iter(self._dimensions.tensors), None)
+        for part in self._refused:
+            size = resize(part.size)
+            targets = dict.fromkeys(part.axes, size)
+            growth = self._growth(targets)
+            if size == part.size or (size == 1 and first in dict(part.axes)):
+                continue
+            if any(part.axes >= smaller for smaller in done) or not self._origin.affords(
+                4 * growth
+            ):
+                continue
+            resizing = Resizing(self._origin, self._dimensions, targets, ints_follow=False)
+            if not resizing.impossible and self._accepts_with_room(resizing):
+                done.append(part.axes)
+                variation = self._variation(targets, resizing, False, growth)
+                # Autograd sums a broadcast gradient, so its shape is no concern here.
+                yield dataclasses.replace(variation, checks=("gradient", "reference", "compile"))
 
     def _plans(self, group: Group, size: int) -> Iterator[tuple[dict[Axis, int], bool]]:
         """Ways to reach a size, each with whether it surely keeps the shapes consistent."""
@@ -188,7 +225,7 @@ class _Explorer:
     def _is_cheap(self, targets: Mapping[Axis, int], cost: Cost, most_bytes: int) -> bool:
         dimensions = self._dimensions
         inputs = (_growth(dimensions, targets, n) * t.nbytes for n, t in dimensions.tensors.items())
-        few = cost.count <= self._usual.count + _LONG_ALLOCATIONS
+        few = cost.allocations <= self._usual.allocations + _LONG_ALLOCATIONS
         return few and max(cost.largest, *inputs) <= most_bytes
 
     def _accepts_with_room(self, resizing: Resizing) -> bool:
@@ -200,7 +237,7 @@ class _Explorer:
     def _variation(
         self, targets: Mapping[Axis, int], resizing: Resizing | None, trusted: bool, growth: float
     ) -> Variation:
-        changes = []
+        changes: list[str] = []
         for name in dict.fromkeys(name for name, _ in sorted(targets, key=self._order)):
             old = list(self._dimensions.tensors[name].shape)
             extra = name in self._dimensions.offsets

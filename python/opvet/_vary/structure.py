@@ -47,6 +47,12 @@ def is_triangular(tensor: Tensor) -> bool:
     return not tensor.triu(1).any() or not tensor.tril(-1).any()
 
 
+def is_identity(tensor: Tensor) -> bool:
+    if not is_square(tensor) or not is_real_valued(tensor):
+        return False
+    return bool((tensor == torch.eye(tensor.shape[-1], device=tensor.device)).all())
+
+
 def normalised_dims(tensor: Tensor) -> list[int]:
     """Those along which it holds probabilities, their logarithms, or unit vectors."""
     if not is_real_valued(tensor):

@@ -8,12 +8,14 @@ from typing import Any, Literal
 from torch import Tensor
 
 from opvet._numerics.dice import Dice
+from opvet._numerics.nearby import is_movable
+from opvet._subject import guard
 from opvet._subject.copies import is_plain
 from opvet._subject.sample import Sample
 from opvet._subject.signature import REQUIRED
 from opvet._subject.subject import ForwardRaised, Run, Subject
 
-Strain = Literal["large", "degenerate"]
+Strain = Literal["large", "cancelling", "long", "degenerate", "tied"]
 
 # For a sample that may take other branches than the example. Causes come before their symptoms.
 EVERY_CHECK = (
@@ -26,8 +28,6 @@ EVERY_CHECK = (
     "reference",
     "compile",
 )
-# For other values, which change no shape and no declaration.
-VALUE_CHECKS = ("memory", "gradient", "reference")
 # Variations that take one tensor at a time take no more than this many: a model has hundreds.
 MOST_SINGLES = 6
 _LISTED = 3
@@ -54,6 +54,7 @@ class Variation:
         strain: How its values strain the arithmetic, if they do.
         used: The results that get a cotangent. None stands for all.
         lay_cotangent: Gives a cotangent another layout, and perhaps other values.
+        subject: What to call in the operator's place, such as a module in its other mode.
     """
 
     name: str
@@ -68,6 +69,7 @@ class Variation:
     strain: Strain | None = None
     used: tuple[str, ...] | None = None
     lay_cotangent: Callable[[Tensor], Tensor] | None = None
+    subject: Subject | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Origin:
     fixed: frozenset[str]  # The leaves that must stay as they are.
     seed: int
     max_bytes: int | None = None
+    has_reference: bool = False
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -158,6 +161,21 @@ class Origin:
             return self.subject.run(sample)
         except ForwardRaised:
             return None
+
+    @property
+    def on_cpu(self) -> bool:
+        """Only there is a guess safe: an accelerator's failed assertion ends the process."""
+        return all(tensor.is_cpu for tensor in self.sample.tensors.values())
+
+    def provides_for(self, sample: Sample) -> bool:
+        """Whether it accepts a guess, and not merely by reading next to its arguments."""
+        if not self.on_cpu:
+            return False
+        with guard.guarded(guard.NANS, devices=False) as fences:
+            run = self.attempt(sample)
+            if run is None or fences.inspect():
+                return False
+        return not any(r.isnan().any() for r in run.results.values() if is_movable(r))
 
 
 def listed(names: Iterable[str]) -> str:

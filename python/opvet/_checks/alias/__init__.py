@@ -44,7 +44,13 @@ def stopped_by_torch(trial: Trial, raised: ForwardRaised) -> Outcome | None:
         message="a result shares memory with an argument or another result, so custom_op raises",
         subject=trial.subject.name,
         location=trial.subject.identity.location,
-        notes=(("hint", "return a clone, also from a shortcut that has nothing to do"),),
+        notes=(
+            (
+                "hint",
+                "return a clone, also from a shortcut that has nothing to do: contiguous(), "
+                "reshape() and to() may return the input itself",
+            ),
+        ),
     )
     return Outcome.of([finding], "")
 

@@ -16,6 +16,7 @@ from opvet._checks.baseline import (
 )
 from opvet._checks.chance import depends_on_seed
 from opvet._checks.trial import Outcome, Trial, counted
+from opvet._graph.waste import note_on_waste
 from opvet._hooks.recording import recording
 from opvet._hooks.records import Snapshot
 from opvet._model.finding import Finding
@@ -69,6 +70,8 @@ def _contract(trial: Trial, findings: list[Finding]) -> Outcome:
     for step in steps:
         if all(finding.severity == "warning" for finding in findings):
             findings += step
+    if trial.variation is None and not findings:
+        covered = "; ".join(filter(None, [covered, note_on_waste(trial.subject, trial.sample)]))
     return Outcome.of(findings, covered, seen.blind_spots)
 
 

@@ -70,8 +70,9 @@ def malformed(calls: Sequence[Call]) -> Iterator[Finding]:
 
 
 def _digits(dtype: torch.dtype | None) -> float:
-    inexact = dtype is not None and (dtype.is_floating_point or dtype.is_complex)
-    return 1 / torch.finfo(dtype).eps if inexact else 0
+    if dtype is None or not (dtype.is_floating_point or dtype.is_complex):
+        return 0
+    return 1 / torch.finfo(dtype).eps
 
 
 def _finding(code: str, call: Call, argument: Slot, what: str, hint: str) -> Finding:

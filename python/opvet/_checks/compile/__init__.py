@@ -107,4 +107,4 @@ def _signature(call: OperatorCall) -> Hashable:
         return (*layout, value.dtype, value.device, value.is_conj(), value.is_neg())
 
     leaves = [*call.sample.values.items(), *call.results.items()]
-    return (call.name, call.aliases, *((name, of(value)) for name, value in leaves))
+    return call.name, call.aliases, tuple((name, of(value)) for name, value in leaves)

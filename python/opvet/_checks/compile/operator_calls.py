@@ -55,7 +55,7 @@ def outermost_calls(trial: Trial, names: set[str]) -> list[OperatorCall]:
     """The calls to the operators `names` that a tracer would meet. Raises ForwardRaised."""
     calls: list[OperatorCall] = []
 
-    class Collector(_torch_private.TorchDispatchMode):  # type: ignore[misc, name-defined]
+    class Collector(_torch_private.TorchDispatchMode):  # type: ignore[misc]
         def __torch_dispatch__(
             self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
         ) -> Any:

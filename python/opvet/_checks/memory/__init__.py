@@ -114,8 +114,8 @@ def _outside_domain(trial: Trial) -> str | None:
         if type(value) is int and value == original and value in resized:
             return f"`{name}` may be one of the sizes that changed"
         if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64):
-            same = isinstance(original, torch.Tensor) and value.shape == original.shape
-            if resized or not same or not torch.equal(value, original):
+            same = isinstance(original, torch.Tensor) and torch.equal(value, original)
+            if resized or not same:
                 return f"`{name}` may have to be a permutation, or to cover the other arguments"
     return None
 

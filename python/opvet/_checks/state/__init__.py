@@ -33,11 +33,23 @@ def run(trial: Trial) -> Outcome:
     steps = [_interleaved(trial)]
     if trial.variation is None or trial.variation.name in _OTHER_BRANCHES:
         steps = [randomness.findings(trial), *steps, caches.findings(trial)]
-    findings: list[Finding] = []
+    findings = list(_leaked_settings(trial))
     for step in steps:
         if all(finding.severity == "warning" for finding in findings):
             findings += step
     return Outcome.of(findings, "calls repeated, interleaved, and made after in-place updates")
+
+
+def _leaked_settings(trial: Trial) -> Iterator[Finding]:
+    for change in list(trial.subject.leaked_settings.values())[:1]:
+        yield Finding(
+            code="leaked-setting",
+            severity="warning",
+            message=f"{change}, and does not put it back",
+            subject=trial.subject.name,
+            location=trial.subject.identity.location,
+            notes=(("hint", "use its context manager, or restore it in a finally block"),),
+        )
 
 
 def _unrepeatable(trial: Trial) -> Finding | None:
@@ -55,7 +67,7 @@ def _unrepeatable(trial: Trial) -> Finding | None:
         return _shared(trial, found, f"{found.name} carries over from one call to the next", hint)
     if not found and (example := trial.origin):
         before = example.baseline
-        after = forward_answer(subject.run(example.sample), before.written)
+        after = forward_answer(example.subject.run(example.sample), before.written)
         found = comparing.plain_difference(after, before.answer, before.coarsest)
         cause = "the example, after this call,"
     if not found:
