@@ -79,10 +79,13 @@ def mismatch_finding(derivative: Derivative, mismatch: Mismatch) -> Finding:
         error += f" through {fault.result}{region.subscript(fault.outputs, shapes[fault.result])}"
     elif fault.result and len(shapes) > 1:
         error += f" through {fault.result}"
-    notes = [
-        ("when", f"{name} is {describe(derivative.example)}"),
-        ("error", f"{error}; measurement noise {percent(noise)}"),
-    ]
+    # A variation says for itself what it changed.
+    notes = (
+        []
+        if derivative.trial.variation
+        else [("when", f"{name} is {describe(derivative.example)}")]
+    )
+    notes.append(("error", f"{error}; measurement noise {percent(noise)}"))
     if worst := fault.worst:
         element = name + region.subscript(worst.index, derivative.prober.shape)
         values = f"backward gives {worst.backward:.4g}, forward implies {worst.forward:.4g}"

@@ -18,6 +18,8 @@ _MOST_PROBES = 160
 # A box with more of the tensor than this may owe its edges to a faint error's bad luck.
 _CONFINED = 3 / 4
 _MOST_RESULTS_TRIED = 8
+# The step for one element grows by up to so many rungs, and to at most half the input's scale.
+_MORE_RUNGS, _LONGEST_FOR_ONE = 3, -1
 _MAP_ROWS, _MAP_COLUMNS = 8, 4
 
 
@@ -149,11 +151,15 @@ def _worst(search: _Search, box: Box, family: Callable[[Box], Family]) -> Elemen
                 region.narrowed(box, dim, *span) for span in ((start, middle), (middle, stop))
             ]
             box = max(halves, key=error) if search.prober.count < limit else halves[-1]
-    found = [reading for reading in hits(search.read(family(box), 4)) if reading.travel]
-    if len(found) < 2:
-        return None
-    best = min(found, key=lambda reading: reading.noise / abs(reading.residual))
-    return Element(box, best.claimed / best.travel, best.measured / best.travel)
+    # In 16 bits, one element's change may need a longer step to stand out from the rounding.
+    longest = max(search.rung, min(search.rung + _MORE_RUNGS, _LONGEST_FOR_ONE))
+    for rung in range(search.rung, longest + 1):
+        readings = _Search(search.prober, rung, search.error).read(family(box), 4)
+        if len(found := [reading for reading in hits(readings) if reading.travel]) >= 2:
+            best = min(found, key=lambda reading: reading.noise / abs(reading.residual))
+            slopes = (side / best.travel + 0.0 for side in (best.claimed, best.measured))  # No -0.
+            return Element(box, *slopes)
+    return None
 
 
 def _error_map(search: _Search, family: Family, confined: Box | None) -> ErrorMap | None:
