@@ -13,6 +13,7 @@ from opvet._model.finding import printable
 # A command is the module of its name in this package, with `add_arguments(parser)` and
 # `run(options) -> int`. Only the chosen one is imported: some need torch and others must not.
 _COMMANDS = {
+    "run": "Run a program under the watch, and check the first call of each custom operator.",
     "lint": "Find autograd and custom-operator faults in source, without importing it.",
     "sweep": "Run the checks over PyTorch's operator database, or your own OpInfo entries.",
     "fuzz": "Compare random models with eager after export, unflatten and compile.",

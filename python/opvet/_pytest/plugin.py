@@ -1,25 +1,91 @@
-"""The `opvet_device` fixture. pytest loads this module in every run, so it imports no torch."""
+"""`--opvet` and the `opvet_device` fixture. Every pytest run loads this, so it imports little."""
 
 from __future__ import annotations
 
+import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from opvet._model.errors import OpvetError
 from opvet._pytest import devices
+from opvet._replay import settings
+from opvet._report import formats
 
 if TYPE_CHECKING:
     import torch
 
+    from opvet._pytest.choices import Choices
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("opvet").addoption(
+    add = parser.getgroup("opvet").addoption
+    add(
+        "--opvet",
+        action="store_true",
+        help="watch every test, and check the first call of each custom operator and Function",
+    )
+    settings.add_arguments(add, "--opvet-")
+    add(
+        "--opvet-strict", action="store_true", help="fail on a warning or an inconclusive check too"
+    )
+    add("--opvet-format", choices=formats.SUFFIXES, help="default: by the suffix, or text")
+    add("--opvet-output", metavar="FILE", help="also write opvet's report here")
+    add("--opvet-known", metavar="FILE", help="findings in this file do not fail")
+    add(
+        "--opvet-update-known",
+        action="store_true",
+        help="add the new findings to that file, and remove those that are gone",
+    )
+    add(
         "--opvet-arch",
         type=devices.parse_arch,
         metavar="ARCH",
         help="where opvet_device puts tests: cpu, or a GPU architecture such as sm90, which must "
         "then be present (default: the CPU, and also the current GPU if there is one)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "no_opvet: --opvet does not watch this test")
+    if not config.option.opvet:
+        if config.option.opvet_update_known or config.option.opvet_output:
+            raise pytest.UsageError("--opvet-output and --opvet-update-known need --opvet")
+        return
+    from opvet._pytest.choices import Choices
+    from opvet._pytest.summary import Summary
+    from opvet._pytest.watcher import Watcher
+
+    try:
+        if given := getattr(config, "workerinput", {}).get("opvet"):
+            folder, choices = Path(given[0]), Choices(**given[1])
+        else:
+            summary = Summary(choices := _choices(config))
+            config.pluginmanager.register(summary, "opvet-summary")
+            folder = summary.folder
+        config.pluginmanager.register(Watcher(config, choices, folder), "opvet-watcher")
+    except OpvetError as error:
+        raise pytest.UsageError(f"opvet: {error}") from None
+
+
+def _choices(config: pytest.Config) -> Choices:
+    from opvet._pytest.choices import Choices
+
+    given = config.option
+    # Other tests make other calls, so only the same selection can show that a finding is gone.
+    words = ["pytest", *sorted(given.file_or_dir)]
+    for flag, value in (("-k", given.keyword), ("-m", given.markexpr)):
+        words += [flag, value] * bool(value)
+    words += ["--opvet-ops", "all"] * (given.opvet_ops == "all")
+    return Choices(
+        root=str(config.rootpath),
+        found_by=shlex.join(words),
+        strict=given.opvet_strict,
+        format=given.opvet_format,
+        output=given.opvet_output,
+        known=given.opvet_known,
+        update_known=given.opvet_update_known,
     )
 
 

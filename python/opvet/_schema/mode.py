@@ -30,7 +30,7 @@ class _Operator(NamedTuple):
     call: Callable[..., tuple[Any, list[tuple[int, int, int]]]]
 
 
-class SchemaCheckMode(_torch_private.TorchDispatchMode):  # type: ignore[misc,name-defined]
+class SchemaCheckMode(_torch_private.TorchDispatchMode):  # type: ignore[misc]
     """Raises RuntimeError at an operator that writes or aliases what its schema does not declare.
 
     It stands in for `torch._subclasses.schema_check_mode.SchemaCheckMode`, and compares bit by bit.

@@ -1,0 +1,86 @@
+"""`opvet run`: an unchanged program under the watch, and then its first calls through `check`."""
+
+import argparse
+import dataclasses
+import os
+import shlex
+import tempfile
+from pathlib import Path
+
+from opvet._cli import reporting
+from opvet._model.errors import OpvetError
+from opvet._model.result import Result
+from opvet._replay import account, ranks, settings, supervisor
+from opvet._replay.journal import MAIN, Journal
+from opvet._replay.settings import Settings
+
+_BY_SIGNAL = 128  # A shell adds the signal's number to this.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTION ...] (SCRIPT | -m MODULE) [ARG ...]"
+    parser.epilog = "All that follows the script or the module belongs to the program."
+    parser.allow_abbrev = False  # Or one of the program's flags might be refused as ambiguous.
+    add = parser.add_argument
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    settings.add_arguments(add)
+    add("--strict", action="store_true", help="fail on a warning or an inconclusive check too")
+    add("--verbose", action="store_true", help="list the result of every check")
+    reporting.add_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
+    _require_program(argv, options.is_module)
+    rank, peers = ranks.rank(), ranks.Peers()
+    options.output = ranks.own_file(options.output)
+    reporter = reporting.Reporter(options)
+    triage = reporter.triage
+    name = ["-m", argv[0]] if options.is_module else [triage.spelt(argv[0])]
+    triage.found_by = shlex.join(["run", *name, *["--ops", "all"] * (options.ops == "all")])
+
+    chosen = Settings(options.ops, options.budget, options.no_replay)
+    with tempfile.TemporaryDirectory(prefix="opvet-") as folder:
+        status = supervisor.supervise(argv, options.is_module, chosen, Path(folder))
+        seen, status = _account(Journal(Path(folder), MAIN), status)
+
+    report = dataclasses.replace(triage.sift(seen.report()), strict=options.strict)
+    # Another rank may find what this one does not.
+    for subject in seen.checked if rank is None and not report.incomplete else ():
+        triage.examined(subject)
+    if rank is not None:
+        own = Result(f"rank {rank}", "watch", "failed" if status else "passed", shlex.join(name))
+        report.results.insert(0, own)
+    verdict = reporter.finish(report, table=None if options.verbose else account.table(report))
+    if verdict and not status:
+        peers.wait()
+    return status or verdict
+
+
+def _require_program(argv: list[str], is_module: bool) -> None:
+    if not argv or not argv[0]:
+        raise OpvetError("name a script, or a module after -m")
+    if not is_module and not os.access(argv[0], os.R_OK):
+        cause = "it cannot be read" if Path(argv[0]).exists() else "there is no such file"
+        hint = ". Leave out `python`: the script comes first" * argv[0].startswith("python")
+        raise OpvetError(f"cannot run {argv[0]}: {cause}{hint}")
+
+
+def _account(journal: Journal, status: int) -> tuple[account.Account, int]:
+    """With the exit status that the program is answerable for."""
+    contents = journal.read()
+    state, seen = contents.state, account.Account(contents.records)
+    if state.error:
+        raise OpvetError(state.error)
+    if state.stopped:
+        seen.incomplete.append(state.stopped)
+    if state.replay_interrupted:
+        seen.incomplete.append("the replay was interrupted")
+    elif not state.done:
+        seen.add_death(journal, status)
+        if state.status is not None and account.is_fault(status):  # It died in a replay.
+            status = state.status
+    elif status and not state.stopped:
+        seen.incomplete.append(f"the program {account.ending(status)} as it shut down")
+    return seen, _BY_SIGNAL - status if status < 0 else status

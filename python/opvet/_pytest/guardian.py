@@ -1,0 +1,30 @@
+"""A small process that waits beside pytest, and reports in its place if a kernel kills it."""
+
+import dataclasses
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from opvet._pytest.choices import Choices
+from opvet._replay import account
+from opvet._replay.journal import MAIN, Journal
+
+
+def main() -> None:
+    """Any byte on stdin says that pytest has reported. Its death closes stdin without one."""
+    folder, choices = Path(sys.argv[1]), Choices(**json.loads(sys.argv[2]))
+    try:
+        if not sys.stdin.buffer.read(1):
+            _report(folder, choices)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _report(folder: Path, choices: Choices) -> None:
+    triage = choices.triage()
+    seen = account.Account(r for journal in Journal.all_in(folder) for r in journal.read().records)
+    seen.add_death(Journal(folder, MAIN), None)
+    report = triage.conclude(dataclasses.replace(triage.sift(seen.report()), strict=choices.strict))
+    print(flush=True)  # pytest was in the middle of a line.
+    choices.destination().write(report, account.table(report))

@@ -1,0 +1,186 @@
+"""Turns the records of one or more journals into one report."""
+
+import dataclasses
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+from opvet._hooks import running
+from opvet._model.finding import Finding
+from opvet._model.result import Result
+from opvet._replay import whereabouts
+from opvet._replay.journal import Journal, Record, Replay, Watched
+from opvet._report.report import Report
+from opvet._watch.totals import Totals
+
+# The signals by which a process dies of its own fault. The others are someone's wish that it stop.
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+_REPLAY, _WATCH = "replay", "watch"
+_UNREACHED = "the process ended before this call was checked"
+_LISTED_TESTS = 3
+
+
+class Account:
+    """
+    Attributes:
+        incomplete: Reasons why something that should have been checked was not.
+    """
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        records = list(records)
+        self._watches = [record for record in records if isinstance(record, Watched)]
+        self._replays = [record for record in records if isinstance(record, Replay)]
+        self._crashes: list[tuple[Finding, str]] = []
+        self.incomplete = [f"{r.name}: {r.detail}" for r in self._replays if r.stage == "failed"]
+
+    @property
+    def checked(self) -> set[str]:
+        """The operators and Functions that went through the full check."""
+        return {replay.name for replay in self._replays if replay.stage == "checked"}
+
+    def add_death(self, journal: Journal, status: int | None) -> None:
+        """For a process that did not finish its journal. `status` is as subprocess gives it."""
+        contents = journal.read()
+        test, replays = contents.state.test, contents.of(Replay)
+        how = "died" if status is None else ending(status)
+        # Where the cause is not known, a death inside an operator is most likely its doing.
+        at_fault = status is None or is_fault(status)
+        if replay := next((replay for replay in replays if replay.stage == "running"), None):
+            if at_fault:
+                self._crashes.append((_crash_in_replay(replay, how), test))
+            if not at_fault or test or any(other.stage == "waiting" for other in replays):
+                self.incomplete.append(f"the process {how} while opvet was checking {replay.name}")
+            return
+        threads = running.read(journal.board) if journal.board.exists() else []
+        if at_fault and len(threads) == 1:
+            self._crashes.append((_crash_in_program(threads[0], how), test))
+        where = f" in {test}" * bool(test) + whereabouts.running(threads)
+        self.incomplete.append(f"the program {how}{where}")
+
+    def report(self) -> Report:
+        blind_spot = next(filter(None, (watch.blind_spot for watch in self._watches)), None)
+        watched = Totals.sum(watch.totals for watch in self._watches).report((), blind_spot)
+        results = list(watched.results)
+        for replays in self._grouped().values():
+            results += _results(replays)
+        order = list(dict.fromkeys(result.subject for result in results))
+        results.sort(key=lambda result: order.index(result.subject))
+        incomplete = "; ".join(dict.fromkeys(self.incomplete)) or None
+        return Report(self._findings(watched.findings), results, incomplete=incomplete)
+
+    def _grouped(self) -> dict[Hashable, list[Replay]]:
+        groups = defaultdict(list)
+        for replay in self._replays:
+            groups[replay.target].append(replay)
+        return groups
+
+    def _findings(self, of_watch: list[Finding]) -> list[Finding]:
+        """One for each fault, errors first. The watch's has the count and the calling line."""
+        sightings = [
+            (finding, watch.test)
+            for watch in self._watches
+            for finding, _ in watch.totals.faults.values()
+        ]
+        later = [
+            (finding, replay.test)
+            for replay in self._replays
+            if replay.report
+            for finding in replay.report.findings
+        ] + self._crashes
+        tests: defaultdict[Hashable, dict[str, None]] = defaultdict(dict)
+        for finding, test in sightings + later:
+            if test:
+                tests[_fault(finding)][test] = None
+        findings, seen = list(of_watch), {(_fault(f), f.severity) for f in of_watch}
+        for finding, _ in sorted(later, key=lambda pair: pair[0].severity):
+            if seen.isdisjoint({(_fault(finding), "error"), (_fault(finding), finding.severity)}):
+                seen.add((_fault(finding), finding.severity))
+                findings.append(finding)
+        findings.sort(key=lambda finding: finding.severity)
+        return [_tied(finding, list(tests[_fault(finding)])) for finding in findings]
+
+
+def is_fault(status: int) -> bool:
+    return -status in _FAULTS
+
+
+def ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was ended by {names.get(-status, f'signal {-status}')}"
+
+
+def table(report: Report) -> str:
+    """Two lines for each operator, in place of one for each check."""
+    by_subject = defaultdict(list)
+    for result in report.results:
+        by_subject[result.subject].append(result)
+    return "\n".join(line for pair in by_subject.items() for line in _lines(*pair))
+
+
+def _lines(subject: str, results: list[Result]) -> Iterator[str]:
+    def line(check: str, status: str, detail: str) -> str:
+        return f"  {check:6}  {status:12}  {detail}".rstrip()
+
+    yield subject
+    yield from (line(r.check, r.status, r.detail) for r in results if r.check in (_WATCH, _REPLAY))
+    # A check's own result comes after those of the parts that it skipped.
+    checks = {r.check: r.status for r in results if r.check not in (_WATCH, _REPLAY)}
+    if checks:
+        counts = Counter(checks.values())
+        worst = next(s for s in ("failed", "inconclusive", "passed", "skipped") if counts[s])
+        parts = [
+            f"{status}: {', '.join(check for check in checks if checks[check] == status)}"
+            for status in ("failed", "inconclusive", "skipped")
+            if counts[status]
+        ]
+        yield line(_REPLAY, worst, "; ".join([f"{counts['passed']} checks passed", *parts]))
+
+
+def _results(replays: list[Replay]) -> list[Result]:
+    """Under pytest there can be several replays of one thing. The one that found most speaks."""
+    if reports := [replay.report for replay in replays if replay.report]:
+        report = max(reversed(reports), key=lambda report: (not report.ok, len(report.findings)))
+        # No reference can be given, so its absence is no news.
+        return [result for result in report.results if result.check != "reference"]
+    last = replays[-1]
+    if last.stage == "failed":
+        return [Result(last.name, _REPLAY, "inconclusive", last.detail)]
+    if last.stage == "running":
+        return [Result(last.name, _REPLAY, "inconclusive", "the check did not come to its end")]
+    why = last.detail if last.stage == "declined" else _UNREACHED
+    return [Result(last.name, _REPLAY, "skipped", why)]
+
+
+def _fault(finding: Finding) -> Hashable:
+    return finding.code, finding.subject, finding.argument
+
+
+def _tied(finding: Finding, tests: list[str]) -> Finding:
+    notes = [("test", test) for test in tests[:_LISTED_TESTS]]
+    if len(tests) > _LISTED_TESTS:
+        notes.append(("test", f"and {len(tests) - _LISTED_TESTS} more"))
+    return dataclasses.replace(finding, notes=(*notes, *finding.notes))
+
+
+def _crash_in_replay(replay: Replay, how: str) -> Finding:
+    hint = "the stack on stderr names the check and the variation; to go on without it, exclude it"
+    return Finding(
+        code="crash",
+        severity="error",
+        message=f"the process {how} while opvet was checking it",
+        subject=replay.name,
+        location=replay.location,
+        notes=(("call", replay.detail), ("hint", f"{hint} from replay")),
+    )
+
+
+def _crash_in_program(calls: list[str], how: str) -> Finding:
+    return Finding(
+        code="crash",
+        severity="error",
+        message=f"the program {how} while this was running",
+        subject=calls[-1].removesuffix(".forward").removesuffix(".backward"),
+        notes=(("running", " > ".join(calls)), ("hint", "the stack on stderr has the line")),
+    )

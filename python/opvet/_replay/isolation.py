@@ -1,0 +1,63 @@
+"""Keeps a replay from reaching the program's output, or its other processes."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from opvet import _torch_private
+
+_STDOUT = 1
+# Every collective and every send or receive of a process group is an operator in this namespace.
+_COLLECTIVES = "c10d"
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    """An operator that prints would do so hundreds of times. stderr stays, for a crash's sake."""
+    flush_c = partial(ctypes.CDLL(None).fflush, None)
+    flush_c()
+    with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
+        saved = os.dup(_STDOUT)
+        os.dup2(nowhere.fileno(), _STDOUT)
+        try:
+            yield
+        finally:
+            flush_c()
+            os.dup2(saved, _STDOUT)
+            os.close(saved)
+
+
+@contextlib.contextmanager
+def no_communication() -> Iterator[list[str]]:
+    """Makes each attempt raise, and lists them.
+
+    A call that was seen to communicate is not replayed at all. This is for a backward or a branch
+    that the program never ran, where the other ranks would not answer.
+    """
+    attempts: list[str] = []
+
+    def refuse(what: str, *args: Any, **kwargs: Any) -> NoReturn:
+        attempts.append(what)
+        raise RuntimeError(f"opvet does not replay a call that needs {what}")
+
+    with contextlib.ExitStack() as undo:
+        if torch.distributed.is_available():
+            library = undo.enter_context(_torch_private.scoped_library(_COLLECTIVES, "IMPL"))
+            for name in _torch_private.all_operator_names():
+                if name.startswith(f"{_COLLECTIVES}::"):
+                    # Every call passes this key, whatever its device.
+                    library.impl(name, partial(refuse, name), "BackendSelect")
+            if not torch.distributed.is_initialized():
+                # The program has destroyed it, and the error that follows is not the operator's.
+                module = sys.modules["torch.distributed.distributed_c10d"]
+                original = _torch_private.attribute(module, "_get_default_group")
+                undo.callback(setattr, module, original.__name__, original)
+                setattr(module, original.__name__, partial(refuse, "a process group"))
+        yield attempts

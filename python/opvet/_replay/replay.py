@@ -1,0 +1,126 @@
+"""Puts one kept call through the full check."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from opvet._checks import runner
+from opvet._checks.trial import with_note
+from opvet._model.errors import ExampleRejected
+from opvet._model.finding import Finding, Location
+from opvet._model.result import Result
+from opvet._replay import isolation
+from opvet._replay.keeper import Kept
+from opvet._report.report import Report
+from opvet._subject.sample import describe
+from opvet._subject.subject import Subject
+from opvet._vary.kinds import KINDS
+
+COMMUNICATES = "it communicates between processes"
+_OPTIONS = runner.Options(
+    tuple(runner.CHECKS), frozenset(), None, seed=0, strict=False, variations=tuple(KINDS)
+)
+_DESCRIBED = 12  # Arguments.
+
+
+class Declined(Exception):
+    """The message says why the call was not checked."""
+
+
+def replay(kept: Kept, on_start: Callable[[str, Location | None], None]) -> Report:
+    """`on_start` hears of the arguments and the definition before the operator runs."""
+    with (
+        isolation.silence(),
+        isolation.no_communication() as attempts,
+        warnings.catch_warnings(
+            action="ignore"
+        ),  # The program has shown them, or made them errors.
+    ):
+        try:
+            subject = _subject(kept, kept.differentiable)
+            on_start(call := _described(subject, kept.site), subject.identity.location)
+            report = _check(kept, subject)
+        except ExampleRejected as rejected:
+            why = str(rejected).partition("It raised ")[2]
+            raise Declined(COMMUNICATES if attempts else f"called again, it raised {why}") from None
+    if attempts:
+        raise Declined(COMMUNICATES)
+    # Under autocast, PyTorch's own operators too compute a gradient in the narrow dtype.
+    usual = ("gradient-dtype", "warning") if kept.autocast else None
+    findings = [
+        with_note(finding, "call", call)
+        for finding in report.findings
+        if (finding.code, finding.severity) != usual
+    ]
+    return dataclasses.replace(report, findings=findings)
+
+
+def _check(kept: Kept, subject: Subject) -> Report:
+    """Leaves out the gradients where the program cannot have asked for them."""
+    if not subject.example.differentiable:
+        return runner.run(subject, _OPTIONS)
+    try:
+        report = runner.run(subject, _OPTIONS)
+    except ExampleRejected:  # As when a Function updates a parameter under no_grad.
+        return runner.run(_subject(kept, False), _OPTIONS)
+    raising = [finding for finding in report.findings if _raises_on_the_example(finding)]
+    if not raising:
+        return report
+    # Had the program run this backward, it would have raised too.
+    report = runner.run(_subject(kept, False), _OPTIONS)
+    note = "a warning only: the program may never run this backward"
+    hazards = [
+        with_note(dataclasses.replace(finding, severity="warning"), "note", note)
+        for finding in raising
+        if finding.code == "backward-error"
+    ]
+    why = "its backward raises" if hazards else "it has no backward"
+    results = [
+        Result(result.subject, "gradient", "skipped", why) if result.check == "gradient" else result
+        for result in report.results
+    ]
+    return dataclasses.replace(report, findings=[*report.findings, *hazards], results=results)
+
+
+def _raises_on_the_example(finding: Finding) -> bool:
+    return (
+        finding.code in ("missing-autograd", "backward-error")
+        and "raised" in dict(finding.notes)
+        and "when" not in dict(finding.notes)
+    )
+
+
+def _subject(kept: Kept, differentiable: bool) -> Subject:
+    args, kwargs = kept.stash.arguments(differentiable)
+    subject = Subject(kept.fn, args, kwargs, _OPTIONS.seed)
+    call = subject.identity.call
+    if isinstance(kept.fn, type):
+        # The kept arguments are forward's. An override of apply has done its work on them already.
+        call = vars(torch.autograd.Function)["apply"].__get__(None, kept.fn)
+    return subject.calling(partial(_under, kept.autocast, call) if kept.autocast else call)
+
+
+def _under(
+    autocast: dict[str, torch.dtype], fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with contextlib.ExitStack() as contexts:
+        for kind, dtype in autocast.items():
+            contexts.enter_context(torch.autocast(kind, dtype))
+        return fn(*args, **kwargs)
+
+
+def _described(subject: Subject, site: Location | None) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return describe(value)
+        plain = value is None or isinstance(value, int | float | torch.dtype)
+        return str(value) if plain else f"<{type(value).__name__}>"
+
+    values = [f"{name}={shown(value)}" for name, value in subject.example.values.items()]
+    listed = ", ".join(values[:_DESCRIBED] + ["..."] * (len(values) > _DESCRIBED))
+    return f"({listed})" + (f" at {site.in_full()}" if site else "")

@@ -1,0 +1,216 @@
+"""Which calls are kept, and what becomes of them, without a second process."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint
+
+import opvet
+from opvet._replay.account import Account
+from opvet._replay.journal import Journal
+from opvet._replay.monitor import Monitor
+from opvet._replay.settings import Settings
+from tests.support.planted import randn
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(program, budget=1 << 20, no_replay=()):
+        journal = Journal(tmp_path, "test")
+        journal.file.unlink(missing_ok=True)
+        monitor = Monitor(Settings("custom", budget, list(no_replay)), journal, pytest.fail)
+        with contextlib.closing(monitor):
+            with monitor.watching():
+                program()
+            monitor.replay()
+        return Account(journal.read().records).report()
+
+    return run
+
+
+def scaling(slope, forward=lambda x: x * 2):
+    """A Function that doubles, and is sound if the slope is 2."""
+
+    class Scale(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return slope(gradient) if callable(slope) else gradient * slope
+
+    return Scale
+
+
+def codes(report):
+    return [(finding.severity, finding.code) for finding in report.findings]
+
+
+def result(report, check):
+    *_, found = (result for result in report.results if result.check == check)
+    return f"{found.status}: {found.detail}"
+
+
+def test_the_first_call_is_checked_with_the_values_that_it_had(run):
+    def positive(x):
+        assert (x > 0).all()
+        return x * 2
+
+    def program(slope):
+        x = (randn(4, 3, grad=False).abs() + 1).requires_grad_()
+        scaling(slope, positive).apply(x)
+        x.data.neg_()
+        scaling(slope).apply(randn(5))
+
+    sound, faulty = run(lambda: program(2)), run(lambda: program(3))
+    assert codes(sound) == [] and result(sound, "gradient").startswith("passed")
+    assert codes(faulty) == [("error", "gradient-mismatch")]
+    assert "(x=float32[4, 3]) at " in (call := dict(faulty.findings[0].notes)["call"])
+    assert "test_replay.py:" in call
+
+
+def test_a_better_call_takes_the_place_of_the_first(run):
+    def at_most_six(x):
+        assert x.numel() <= 6
+        return x * 2
+
+    def program():
+        scale = scaling(3, at_most_six).apply
+        scale(randn(3, device="meta"))
+        scale(randn(0))
+        scale(randn(3, grad=False))
+        with contextlib.suppress(AssertionError):
+            scale(randn(7))
+        scale(randn(10_000)[::2000])
+        scale(randn(4))
+        scale(randn(5))
+
+    (finding,) = run(program, budget=1000).findings
+    assert "float32[4]" in dict(finding.notes)["call"]
+
+
+def test_what_is_not_replayed_says_why(run):
+    def once():
+        if not hasattr(once, "called"):
+            once.called = True
+            return 2
+        raise KeyError("gone")
+
+    def large():
+        scaling(3).apply(randn(1000))
+
+    for report, why in (
+        (run(large, budget=1024), "take 3.906 KiB, and 1 KiB of the budget"),
+        (run(large, no_replay=["Sca*"]), "excluded"),
+        (run(lambda: checkpoint(torch.sin, randn(3), use_reentrant=True)), "PyTorch's own"),
+        (run(lambda: scaling(3, lambda x: x * once()).apply(randn(3))), "raised KeyError: 'gone'"),
+    ):
+        assert report.ok and result(report, "watch").startswith("passed")
+        assert result(report, "replay").startswith("skipped") and why in result(report, "replay")
+
+
+def test_the_budget_is_for_all_calls_together(run):
+    other = type("Other", (scaling(2),), {})
+    report = run(lambda: other.apply(scaling(2).apply(randn(200, grad=False))), budget=1000)
+    assert "take 800 bytes, and 200 bytes of the budget" in result(report, "replay")
+
+
+def test_a_fault_that_watch_and_replay_both_find_is_reported_once(run):
+    scale = scaling(2, lambda x: x.data.mul_(2).clone())
+    report = run(lambda: [scale.apply(randn(3)) for _ in range(3)])
+    assert codes(report) == [("error", "undeclared-mutation")]
+    assert dict(report.findings[0].notes)["calls"] == "3"
+
+
+def test_gradients_that_the_program_cannot_have_asked_for_are_no_errors(run):
+    class Update(Function):
+        @staticmethod
+        def forward(ctx, weight):
+            ctx.mark_dirty(weight.mul_(2))
+            return weight
+
+    class Infer(Function):
+        @staticmethod
+        def forward(ctx, weight):
+            return weight * 2
+
+    with torch.no_grad():
+        report = run(lambda: Infer.apply(Update.apply(nn.Parameter(randn(3)))))
+    assert codes(report) == []
+    assert {r.subject for r in report.results if r.check == "layout"} == {"Update", "Infer"}
+    report = run(lambda: scaling(lambda gradient: {}["key"]).apply(randn(3)))
+    assert codes(report) == [("warning", "backward-error")]
+    assert result(report, "gradient") == "skipped: its backward raises"
+
+
+def test_autocast_is_restored_and_an_override_of_apply_does_not_run_twice(run):
+    class Product(Function):
+        @classmethod
+        def apply(cls, pair):
+            return super().apply(*pair)
+
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, weight = (t.to(gradient.dtype) for t in ctx.saved_tensors)
+            return gradient @ weight.T, x.T @ gradient
+
+    def program():
+        with torch.autocast("cpu"):
+            Product.apply([randn(4, 8, dtype=torch.bfloat16), randn(8, 4, seed=1)])
+
+    report = run(program)
+    assert codes(report) == [] and result(report, "gradient").startswith("passed")
+
+
+def test_the_calls_of_the_programs_own_check_are_not_kept(run):
+    report = run(lambda: opvet.check(scaling(3), (randn(3),), only=["alias"], vary=False))
+    assert report.ok and [result.check for result in report.results] == ["watch"]
+
+
+def test_a_replay_leaves_no_output_and_no_other_random_state(run, capfd):
+    def noisy(x):
+        print("called")
+        return x * 2 + torch.rand_like(x)
+
+    states = []
+    run(lambda: states.append([scaling(2, noisy).apply(randn(3)), torch.get_rng_state()]))
+    assert capfd.readouterr().out == "called\n" and torch.equal(states[0][1], torch.get_rng_state())
+
+
+@pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
+@pytest.mark.parametrize("destroyed", [False, True])
+def test_a_backward_that_communicates_is_stopped_even_if_the_program_never_ran_it(run, destroyed):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    sent = []
+
+    def reduced(gradient):
+        dist.all_reduce(gradient := gradient * 2)
+        sent.append(gradient)
+        return gradient
+
+    def program():
+        scaling(reduced).apply(randn(3))
+        if destroyed:
+            dist.destroy_process_group()
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        report = run(program)
+        assert (codes(report), sent) == ([], [])
+        assert result(report, "replay") == "skipped: it communicates between processes"
+        if not destroyed:
+            assert reduced(torch.ones(1)) == 2
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()

@@ -1,0 +1,173 @@
+"""`opvet run` on programs with operators. Each imports torch, so each proves several things."""
+
+import json
+import signal
+import socket
+
+import pytest
+import torch
+
+RUN = ("-m", "opvet", "run")
+KERNELS = """
+    import ctypes, sys, time, torch
+
+    def function(name, forward, slope=2):
+        methods = {"forward": lambda ctx, x: forward(x), "backward": lambda ctx, g: g * slope}
+        methods = {key: staticmethod(method) for key, method in methods.items()}
+        return type(name, (torch.autograd.Function,), methods).apply
+
+    def crash_unless_contiguous(x):
+        return x * 2 if x.is_contiguous() else ctypes.string_at(0)
+
+    @torch.library.custom_op("mine::crash", mutates_args=())
+    def crash(x: torch.Tensor) -> torch.Tensor:
+        ctypes.string_at(0)
+
+    writes = function("Writes", lambda x: x.data.mul_(2).clone())
+    steep = function("Steep", lambda x: x * 2, slope=3)
+    x = torch.randn(4, 3, requires_grad=True)
+"""
+TRAINING = """
+    import os, sys
+    from concurrent.futures import ThreadPoolExecutor
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+    assert "torch" not in sys.modules
+    import torch
+    from kernels import function, steep, writes, x
+
+    @torch.library.custom_op("mine::cube", mutates_args=())
+    def cube(x: torch.Tensor, *, scale: float = 1.0) -> torch.Tensor:
+        import __main__
+        assert sys.argv[1:] == ["--steps", "3"] and __main__.cube
+        return x**3 * scale
+
+    def setup_context(ctx, inputs, keyword_only_inputs, output):
+        ctx.save_for_backward(*inputs)
+        ctx.scale = keyword_only_inputs["scale"]
+
+    cube.register_fake(lambda x, *, scale=1.0: x**3 * scale)
+    cube.register_autograd(
+        lambda ctx, g: 3 * ctx.scale * g * ctx.saved_tensors[0] ** 2, setup_context=setup_context
+    )
+    pool = ThreadPoolExecutor(1)
+    pooled = function("Pooled", lambda x: x * pool.submit(int, 2).result())
+    os.chdir("/")
+    with torch.no_grad():
+        cube(x)
+    for step in range(3):
+        writes(steep(pooled(cube(x, scale=0.5)))).sum().backward()
+    print("trained")
+"""
+
+
+def found(report):
+    return {(finding["code"], finding["subject"]) for finding in report["findings"]}
+
+
+def statuses(report):
+    return {(r["subject"], r["check"]): r["status"] for r in report["results"]}
+
+
+def test_a_program_is_watched_replayed_and_reported(python, tmp_path):
+    stale = {"code": "crash", "subject": "Pooled", "found_by": "run train.py", "reason": "old"}
+    known = json.dumps({"format_version": 1, "findings": [stale, stale | {"subject": "Unused"}]})
+    files = {
+        "train_py": TRAINING,
+        "kernels_py": KERNELS,
+        "known_json": known,
+        "pyproject_toml": '[tool.opvet]\nknown = "known.json"\nignore = ["dropped-derivative"]',
+    }
+    done = python(*RUN, "--output", "report.json", "train.py", "--steps", "3", **files)
+    assert (done.returncode, done.stdout) == (1, "trained\n"), done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert {(f["code"], f["subject"], f["location"]["path"]) for f in report["findings"]} == {
+        ("undeclared-mutation", "Writes", "train.py"),
+        ("gradient-mismatch", "Steep", "kernels.py"),
+        ("stale-known-finding", "Pooled", "known.json"),
+    }
+    ended = statuses(report)
+    assert ended["mine::cube", "gradient"] == ended["mine::cube", "compile"] == "passed"
+    assert ended["Pooled", "gradient"] == "passed"
+
+
+def test_a_crash_of_the_program(python, tmp_path):
+    source = "from kernels import *; writes(x * 1); function('Outer', crash)(x)"
+    flags = ("--known", "known.json", "--update-known")
+    done = python(*RUN, *flags, "-m", "a", a_py=source, kernels_py=KERNELS)
+    assert done.returncode == 128 + signal.SIGSEGV
+    assert "SIGSEGV, while it was running Outer.forward > mine::crash" in done.stdout
+    known = json.loads((tmp_path / "known.json").read_text())
+    assert found(known) == {("undeclared-mutation", "Writes"), ("crash", "mine::crash")}
+    assert {entry["found_by"] for entry in known["findings"]} == {"run -m a"}
+
+
+def test_a_crash_of_a_replay_loses_nothing(python, tmp_path):
+    source = """
+        from kernels import *
+        log = open("log", "w")
+        log.write("unflushed")
+        writes(function("Fragile", crash_unless_contiguous)(steep(x)))
+    """
+    done = python(*RUN, "--format", "json", "a.py", a_py=source, kernels_py=KERNELS)
+    report = json.loads(done.stdout)
+    assert done.returncode == 2 and "while opvet was checking Fragile" in report["incomplete"]
+    assert {subject for _, subject in found(report)} == {"Steep", "Fragile", "Writes"}
+    assert ("crash", "Fragile") in found(report) and "of Fragile on the variation" in done.stderr
+    assert statuses(report)["Writes", "replay"] == "skipped"
+    assert (tmp_path / "log").read_text() == "unflushed"
+
+
+def test_an_interrupt_is_followed_by_the_replay_and_a_second_one_ends_that(python):
+    source = """
+        import signal
+        from kernels import *
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def wait(x):
+            print("waiting", file=sys.stderr, flush=True); time.sleep(600)
+        function("Slow", wait)(steep(x))
+    """
+    process = python(*RUN, "a.py", a_py=source, kernels_py=KERNELS, wait=False)
+    for _ in range(2):
+        assert "waiting\n" in process.stderr
+        process.send_signal(signal.SIGINT)
+    out = process.communicate()[0]
+    assert process.returncode == 130 and "error[gradient-mismatch] Steep" in out
+    assert "interrupted at a.py:6, while it was running Slow.forward" in out
+
+
+DISTRIBUTED = """
+    import os, pathlib, time
+    import torch.distributed as dist
+    from kernels import *
+
+    def summed(x):
+        dist.all_reduce(x := x * 2)
+        return x
+
+    dist.init_process_group("gloo", "file://" + os.path.abspath("store"),
+                            rank=int(os.environ["RANK"]), world_size=2)
+    rank = dist.get_rank()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 3))
+    last = steep if rank == 1 else function("Sound", lambda x: x * 2)
+    last(function("Summed", summed)(model(x))).sum().backward()
+    dist.destroy_process_group()
+    # Rank 1 has findings. Were it to exit now, torchrun would end this one.
+    while rank == 0 and not pathlib.Path("report.rank1.json").exists():
+        time.sleep(0.1)
+    time.sleep(1 - rank)
+"""
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="no torch.distributed")
+def test_each_rank_reports_under_torchrun(python, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    run = (*RUN, "--ops", "all", "--output", "report.json", "a.py")
+    done = python(*torchrun, f"--master-port={port}", *run, a_py=DISTRIBUTED, kernels_py=KERNELS)
+    assert done.returncode == 1
+    reports = [json.loads((tmp_path / f"report.rank{n}.json").read_text()) for n in range(2)]
+    assert list(map(found, reports)) == [set(), {("gradient-mismatch", "Steep")}], done.stderr
+    assert reports[0]["ok"] and statuses(reports[0])["Sound", "gradient"] == "passed"
+    assert [statuses(report)["Summed", "replay"] for report in reports] == ["skipped"] * 2
