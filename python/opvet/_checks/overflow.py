@@ -19,8 +19,10 @@ from opvet._subject.subject import ForwardRaised
 
 # Enough to undo the largest factor of any variation.
 _HALVINGS = 10
-# A true underflow comes gradually, so one halving earlier the row is far below this share.
+# A true zero comes gradually, so just before it the row is far below this share.
 _SUDDEN = 0.1
+# They come within 0.1% of the scale at which it breaks.
+_BISECTIONS = 10
 # An operator that fails at less than this many times the example's values has left its domain.
 _LEAST_RANGE = 1.5
 
@@ -103,9 +105,25 @@ def _breaks_suddenly(trial: Trial, example: Trial, name: str, usual: Tensor) -> 
         elif not broken.isfinite().all():
             return float(values.abs().max()) < math.sqrt(torch.finfo(result.dtype).max) / 2
         else:
-            rows = _collapsed(broken, usual)
-            return bool(values[rows].abs().max() > _SUDDEN * usual[rows].abs().max())
+            return _jumps(trial, name, smaller, _collapsed(broken, usual), usual)
     return False
+
+
+def _jumps(trial: Trial, name: str, sound: dict[str, Tensor], rows: Tensor, usual: Tensor) -> bool:
+    """Whether `rows` drop to zero at once on the way to twice `sound`. A ramp is the operator's."""
+    low, high, middle, last = 1.0, 2.0, 1.0, 0.0
+    for _ in range(_BISECTIONS + 1):
+        scaled = with_values(trial.sample, {key: t * middle for key, t in sound.items()})
+        try:
+            values = precision.widened(trial.subject.run(scaled).results[name])[rows]
+        except ForwardRaised:
+            return False
+        if values.any(-1).all():
+            low, last = middle, float(values.abs().amax(-1).min())
+        else:
+            high = middle
+        middle = (low + high) / 2
+    return last > _SUDDEN * float(usual[rows].abs().amax(-1).min())
 
 
 def _largest(tensor: Tensor) -> float:

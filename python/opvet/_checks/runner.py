@@ -138,6 +138,8 @@ def _try_variations(example: Trial, options: Options, ledger: Ledger) -> Iterato
             reasons = [ledger.reason_to_skip(check, variation) for check in checks]
             if all(reasons):
                 yield attempt("skipped", reasons[0] or "")
+            elif variation.obstacle:
+                yield attempt("skipped", variation.obstacle)
             elif not origin.affords(variation.growth):
                 yield attempt("skipped", f"over the budget of {origin.budget} bytes")
             elif refusal := _try_variation(example, variation, checks, ledger):

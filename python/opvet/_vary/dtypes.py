@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from opvet._numerics import precision
+from opvet._subject import interpreter
 from opvet._subject.copies import as_like
 from opvet._subject.sample import Sample
 from opvet._vary.structure import is_delicate
@@ -50,7 +51,13 @@ def narrowed(origin: Origin, variation: Variation, dtype: torch.dtype) -> Iterat
             make=lambda: _converted(variation.make(), names, dtype, {}),
             checks=("reference",),
             trusted=False,
+            obstacle=_obstacle(dtype),
         )
+
+
+def _obstacle(dtype: torch.dtype) -> str | None:
+    lacking = dtype == torch.bfloat16 and interpreter.in_use()
+    return "Triton's interpreter has no bfloat16 arithmetic" if lacking else None
 
 
 def _has_complex(origin: Origin) -> bool:
@@ -78,6 +85,7 @@ def _retyped(
         trusted=trusted,
         growth=max(1, new.itemsize / old.itemsize),
         same_values=not new.is_floating_point,
+        obstacle=_obstacle(new),
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opvet._numerics.nearby import nearby
+from opvet._numerics.nearby import index_columns, nearby
 from opvet._subject.copies import as_like
 from opvet._subject.sample import Sample
 from opvet._vary import structure
@@ -78,6 +78,8 @@ class Resizing:
         values = self._resized(tensor.detach(), sizes) if sizes else tensor
         if structure.is_index(tensor) and values.numel():
             values = self._reindexed(tensor, values, sizes)
+        for column in index_columns(tensor) if values.numel() else ():
+            values = self._clamped(tensor, values, column)
         if values is not tensor:
             self.doubtful |= not structure.uniform_rows(values) <= structure.uniform_rows(tensor)
         return values
@@ -178,6 +180,18 @@ class Resizing:
                 if new.shape[dim] <= room and old.min() >= 0:
                     return self._distinct(old, new, dim, room)
                 self.doubtful = True
+        return new
+
+    def _clamped(self, old: Tensor, new: Tensor, column: int) -> Tensor:
+        """Kernels seldom check an index that comes as a float, and one past the end is a crash."""
+        highest = int(old[:, column].max())
+        room = min((size for was, size in self._renamed.items() if highest < was), default=None)
+        if room is None or column >= new.shape[1] or new[:, column].max() < room:
+            return new
+        self.impossible |= room == 0
+        self.doubtful = True
+        new = new.clone()
+        new[:, column].clamp_(max=room - 1)
         return new
 
     def _is_permutation(self, tensor: Tensor, dim: int) -> bool:

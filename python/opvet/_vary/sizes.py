@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from opvet._subject import interpreter
 from opvet._subject.copies import as_like
 from opvet._vary import costs, dtypes, ranks, strides
 from opvet._vary.costs import Cost
@@ -72,7 +73,7 @@ def _targets(group: Group) -> Iterator[_Target]:
     several = size * max(_SEVERAL, (_BLOCK // size + 1) | 1)
     yield _Target((several, 4 * size))
     for length, most in _LONG:
-        if several < length:
+        if several < length and not interpreter.in_use():
             # So far from the example, a sound recurrence or product may overflow.
             yield _Target((length, length - length % size + size), False, most)
     # An empty batch is an everyday event, and an empty feature dimension is not.
@@ -245,6 +246,11 @@ class _Explorer:
                 targets[name, d] + extra if (name, d) in targets else s for d, s in enumerate(old)
             ]
             changes.append(f"{name} is {new}" + ("" if changes else f" (varied from {old})"))
+        resized = {self._dimensions.sizes[axis] for axis in targets}
+        sizes, tensors = self._dimensions.sizes, self._dimensions.tensors
+        matched = [name for (name, _), size in sizes.items() if size in resized and size > 1]
+        left = [name for name in matched if all(name != changed for changed, _ in targets)]
+        changes += [f"{name} is still {list(tensors[name].shape)}" for name in left[:1]]
         if resizing:
             changes += [f"{k} is {v}" for k, v in resizing.changes.items() if type(v) is int]
         return Variation(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from opvet._numerics import precision
+from opvet._numerics.nearby import index_columns
 
 # Sums in 16 bits are this close to their true value, and a chance match is still rare.
 _CLOSE = 1e-2
@@ -79,7 +80,8 @@ def sorted_dims(tensor: Tensor) -> list[int]:
 
 def is_delicate(tensor: Tensor) -> bool:
     """Whether its elements keep a relation that rounding, or moving them one by one, breaks."""
-    return is_symmetric(tensor) or is_triangular(tensor) or bool(normalised_dims(tensor))
+    matrix = is_symmetric(tensor) or is_triangular(tensor)
+    return matrix or bool(normalised_dims(tensor) or index_columns(tensor))
 
 
 def masked(tensor: Tensor) -> Tensor | None:

@@ -55,6 +55,7 @@ class Variation:
         used: The results that get a cotangent. None stands for all.
         lay_cotangent: Gives a cotangent another layout, and perhaps other values.
         subject: What to call in the operator's place, such as a module in its other mode.
+        obstacle: Why it cannot be tried here.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Variation:
     used: tuple[str, ...] | None = None
     lay_cotangent: Callable[[Tensor], Tensor] | None = None
     subject: Subject | None = None
+    obstacle: str | None = None
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,8 @@ def missing(
                         "backward returns None for it: compute it, or refuse an input that "
                         "requires grad"
                         if at_fault
-                        else "it is cut off on the way: look for detach, .data or item",
+                        else "it is cut off on the way: look for detach, .data, item, or an "
+                        "operator whose backward returns None for it",
                     ),
                 ),
             )

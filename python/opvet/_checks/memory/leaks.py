@@ -16,7 +16,7 @@ from opvet._checks.memory.passes import Bench
 from opvet._checks.trial import Trial, counted
 from opvet._hooks import tree
 from opvet._model.finding import Finding, Severity
-from opvet._subject import guard
+from opvet._subject import guard, interpreter
 from opvet._subject.subject import BackwardRaised
 
 # The rounds double. The last starts after 256 calls, by when a cache of twice the default size of
@@ -78,7 +78,7 @@ def _measure(trial: Trial, meter: _Meter) -> Finding | None:
         message = f"the memory in use grew throughout {meter.calls} calls"
         hint = "look for a list, hook or cache that gains an entry with each call, and bound it"
         return _finding(trial, "warning", message, kept, hint)
-    if collected:
+    if collected and not interpreter.in_use():
         message = "a reference cycle keeps tensors alive until the garbage collector runs"
         hint = "look for a closure or an object that refers to itself, or to the ctx that holds it"
         return _finding(trial, "warning", message, kept, hint)

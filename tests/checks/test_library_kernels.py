@@ -1,0 +1,76 @@
+"""What kernel libraries do, and must not be blamed for. The operators stand in for theirs."""
+
+import sys
+import types
+
+import pytest
+import torch
+
+import opvet
+from tests.support.planted import planted, randn
+
+
+@pytest.mark.parametrize(
+    "boxes",
+    [[[0, 0.5, 1.5], [2, 1.25, 3.5]], [[0, 1, 4], [2, 2, 5]], [[2, 0.5, 1.5]]],
+    ids=["fractional", "whole", "one box"],
+)
+def test_an_index_that_is_held_in_a_float_stays_in_range(boxes):
+    seen = []
+
+    def pool(images, boxes):
+        if boxes.dim() != 2 or boxes.shape[1] != 3 or images.dim() != 2:
+            raise ValueError("boxes must be [K, 3]")
+        seen.extend((index, len(images)) for index in boxes[:, 0].tolist())
+        return images[boxes[:, 0].long()] * boxes[:, 1:2].detach()
+
+    args = (randn(4, 7), torch.tensor(boxes, dtype=torch.float32))
+    opvet.check(pool, args, only=["gradient", "state"], vary=["sizes", "values"])
+    assert {1, 3, 4} <= {count for _, count in seen}
+    assert [(index, count) for index, count in seen if not 0 <= index < count] == []
+
+
+def breakdowns(fn, x):
+    report = opvet.check(fn, (x,), only=["reference"], vary=["values"])
+    return [finding.code for finding in report.findings]
+
+
+def test_a_ramp_down_to_zero_is_no_overflow():
+    """As the overlap of two boxes ends when they move apart."""
+    x = torch.tensor([[1.8, 1.9], [1.95, 1.85]])
+    assert breakdowns(lambda x: (32 - x).clamp_min(0), x) == []
+    assert breakdowns(lambda x: x / x.square().sum(-1, True).sqrt(), x.half()) == [
+        "numeric-breakdown"
+    ]
+
+
+def test_a_size_that_changes_alone_names_the_tensor_that_stays():
+    report = opvet.check(torch.mul, (randn(3, 12), randn(3, 12)), only=["alias"], vary=["sizes"])
+    assert not any("still" in v.description for v in report.variations if v.status == "tried")
+    args = (randn(3, 12), randn(3, 12))
+    report = opvet.check(lambda a, b: a @ b.T, args, only=["alias"], vary=["sizes"])
+    described = [variation.description for variation in report.variations]
+    assert "a is [5, 12] (varied from [3, 12]), b is still [3, 12]" in described
+
+
+def launch(x):
+    """It has the two faults of a launch under Triton's interpreter."""
+
+    def restore():
+        return restore, result
+
+    result = x.detach().clone()
+    return 2 * x if x.dtype != torch.bfloat16 else planted(torch.sin, torch.neg)(x)
+
+
+@pytest.mark.parametrize("interpreted", [False, True])
+def test_the_faults_of_tritons_interpreter_are_not_the_kernels(monkeypatch, interpreted):
+    if "triton" not in sys.modules:
+        monkeypatch.setitem(sys.modules, "triton", types.ModuleType("triton"))
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(interpreted)))
+    options = {"only": ["memory", "gradient"], "vary": ["dtypes"], "raise_exception": False}
+    report = opvet.check(launch, (randn(4, 6),), **options)
+    codes = {finding.code for finding in report.findings}
+    assert codes == (set() if interpreted else {"memory-leak", "gradient-mismatch"}), str(report)
+    skipped = [v.description for v in report.variations if "interpreter" in v.detail]
+    assert skipped == ["x is bfloat16"] * interpreted
