@@ -8,7 +8,7 @@ import torch
 from opvet._hooks.sources import shorten
 from opvet._model.errors import OpvetError
 
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 
 
 class Untraceable(OpvetError):
@@ -25,7 +25,7 @@ class NotCovered(OpvetError, ValueError):
 def user_line() -> str:
     """The innermost line in flight that is neither torch's nor opvet's, as `path:line`."""
     for frame, line in traceback.walk_stack(None):
-        path = Path(frame.f_code.co_filename)
-        if path.name != "contextlib.py" and not any(map(path.is_relative_to, _LIBRARIES)):
-            return f"{shorten(str(path))}:{line}"
+        path = frame.f_code.co_filename
+        if not path.startswith(_LIBRARIES) and not path.endswith("/contextlib.py"):
+            return f"{shorten(path)}:{line}"
     return "an unknown line"
