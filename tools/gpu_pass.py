@@ -37,7 +37,8 @@ _SANITIZER_FLAGS = {
     "synccheck": _OUR_KERNELS,
     "initcheck": (),  # It has to see the writes of torch's kernels too.
 }
-_BENCHMARK_FLAGS = {"fingerprint": ["--device=cuda"], "lint": ["python/opvet"]}
+_BENCHMARK_FLAGS = {"fingerprint": ["--device=cuda"], "watch": ["--device=cuda"]}
+_BENCHMARKS_OF_DOWNLOADS = {"lint"}
 
 Outcome = Literal["PASSED", "FAILED", "SKIPPED"]
 
@@ -84,6 +85,7 @@ def steps_for(machine: Machine, root: Path) -> Iterator[Step]:
         yield Step(f"tests-{name}", [*_PYTEST, f"tests/{name}"], is_pytest=True)
     for tool, flags in _SANITIZER_FLAGS.items():
         sanitizer = [machine.sanitizer, "--tool", tool, "--error-exitcode", "1", *flags]
+        sanitizer += ["--target-processes", "application-only"]  # Not the compilers.
         yield Step(
             f"sanitizer-{tool}",
             [*sanitizer, *_PYTEST, f"--opvet-arch={machine.arch}", *_KERNEL_TESTS],
@@ -92,7 +94,8 @@ def steps_for(machine: Machine, root: Path) -> Iterator[Step]:
             is_pytest=True,
         )
     for path in sorted(root.glob("tools/benchmarks/*.py")):
-        if '__name__ == "__main__"' in path.read_text("utf-8"):
+        is_program = '__name__ == "__main__"' in path.read_text("utf-8")
+        if is_program and path.stem not in _BENCHMARKS_OF_DOWNLOADS:
             module = [sys.executable, "-m", f"tools.benchmarks.{path.stem}"]
             yield Step(f"benchmark-{path.stem}", [*module, *_BENCHMARK_FLAGS.get(path.stem, [])])
 

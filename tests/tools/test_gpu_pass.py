@@ -48,6 +48,7 @@ def checkout(gpu, tmp_path, monkeypatch):
     write(root / "tools/benchmarks/timing.py", "")
     benchmark = 'import sys\nif __name__ == "__main__": print("flags", sys.argv[1:])'
     write(root / "tools/benchmarks/fingerprint.py", benchmark)
+    write(root / "tools/benchmarks/lint.py", benchmark)
     sanitizer = """#!/bin/sh
         tool=$2
         while [ "$2" != -m ]; do shift; done
