@@ -2,6 +2,7 @@
 
 load("@opvet_cuda//:nvcc.bzl", "NVCC")
 load("//tools/cuda:objects.bzl", "cuda_objects")
+load(":unity.bzl", "unity_source")
 
 COPTS = [
     "-std=c++20",
@@ -10,7 +11,7 @@ COPTS = [
     "-fopenmp",
 ]
 
-def torch_library(name, srcs, deps = [], copts = [], nvcc_copts = [], **kwargs):
+def torch_library(name, srcs, deps = [], copts = [], nvcc_copts = [], unity = False, **kwargs):
     """A cc_library that links libtorch.
 
     Args:
@@ -20,12 +21,17 @@ def torch_library(name, srcs, deps = [], copts = [], nvcc_copts = [], **kwargs):
       deps: other cc_library targets.
       copts: for the C++ compiler.
       nvcc_copts: for nvcc.
+      unity: whether the .cc files are one translation unit, which reads torch's headers once.
       **kwargs: for cc_library.
     """
     headers = [src for src in srcs if src.endswith((".h", ".cuh"))]
     cuda = [src for src in srcs if src.endswith(".cu")]
     compiled = [src for src in srcs if src not in headers + cuda]
     deps = deps + [Label("@opvet_python//:libtorch")]
+    if unity:
+        unity_source(name = name + "_unity", srcs = compiled, visibility = ["//visibility:private"])
+        kwargs["textual_hdrs"] = compiled
+        compiled = [name + "_unity"]
     if cuda and NVCC:
         deps = deps + [Label("@opvet_cuda//:runtime")]
         cuda_objects(
