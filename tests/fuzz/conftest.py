@@ -15,7 +15,7 @@ def fuzz(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(words):
-        status = main(["fuzz", "--out", "out", "--format", "json", *words.split()])
+        status = main(["fuzz", "--out=out", "--format=json", "--jobs=1", *words.split()])
         return status, json.loads(capsys.readouterr().out)
 
     return run

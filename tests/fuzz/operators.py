@@ -24,6 +24,14 @@ def mixed(x: torch.Tensor, scale: float, out: torch.Tensor, *, flag: bool, n: in
     out.copy_(x * scale)
 
 
+@torch.library.custom_op("fuzz_tests::inference_only", mutates_args=())
+def inference_only(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+inference_only.register_fake(torch.empty_like)
+
+
 @torch.library.custom_op("fuzz_tests::needs_text", mutates_args=())
 def needs_text(x: torch.Tensor, mode: str) -> torch.Tensor:
     return x.clone()

@@ -58,10 +58,21 @@ def test_a_finding_replays_alone(fuzz, plant):
     assert Path(again["findings"][0]["location"]["path"]).read_text() == text
 
 
-def test_jobs_file_one_cause_once(fuzz, plant):
-    plant(RAISES)
+def test_the_findings_do_not_depend_on_the_jobs(fuzz, plant):
+    # Whichever job starts first is held up until another has failed.
+    plant(
+        "import os, time",
+        "try:",
+        "    os.mkdir('first')",
+        "    while not os.path.exists('second'):",
+        "        time.sleep(0.01)",
+        "except FileExistsError:",
+        "    os.makedirs('second', exist_ok=True)",
+        RAISES,
+    )
     [finding] = fuzz(f"{QUICK} --programs 6 --jobs 3")[1]["findings"]
     assert dict(finding["notes"])["seen"] == "in 6 programs"
+    assert fuzz(f"{QUICK} --programs 6")[1]["findings"] == [finding]
 
 
 def test_known_findings_do_not_fail_and_new_ones_do(fuzz, plant):
@@ -93,7 +104,7 @@ def test_the_configuration_is_honoured(fuzz, plant):
 
 def test_other_formats(fuzz, plant, capsys):
     plant(RAISES)
-    words = ["fuzz", *QUICK.split(), "--programs", "2"]
+    words = ["fuzz", *QUICK.split(), "--programs=2", "--jobs=1"]
     assert main(words) == 1
     text = capsys.readouterr().out
     assert "--> opvet-fuzz/compile_valueerror_in_init.py:1" in text
@@ -135,5 +146,5 @@ def test_a_run_that_compared_nothing_does_not_pass(fuzz, plant):
 )
 def test_bad_input_is_refused(fuzz, capsys, words, message):
     Path("file").touch()
-    assert main(["fuzz", *words.split()]) == 2
+    assert main(["fuzz", "--jobs=1", *words.split()]) == 2
     assert message in capsys.readouterr().err

@@ -96,3 +96,12 @@ def test_a_documented_refusal_is_no_failure(judge):
         "torch.export.export(Writes(), (torch.ones(2),)).run_decompositions()",
     ]
     assert isinstance(judge("compile", lines), symptoms.Refusal)
+
+
+def test_compiling_an_operator_that_has_no_backward_is_no_failure(judge):
+    lines = [
+        "from tests.fuzz.operators import inference_only",
+        "compiled = torch.compile(lambda x: inference_only(x), backend='aot_eager')",
+        "compiled(torch.ones(2, requires_grad=True))",
+    ]
+    assert "no autograd formula" in judge("compile", lines).words

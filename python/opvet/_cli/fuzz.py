@@ -1,6 +1,7 @@
 """`opvet fuzz`: random module graphs against export, unflatten and compile."""
 
 import argparse
+import os
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from opvet._model.finding import printable
 from opvet._model.names import unknown_name
 
 # Each job holds a process with torch in it, of about 400 MB.
-_MOST_JOBS = 256
+_MOST_JOBS, _MOST_DEFAULT_JOBS = 256, 4
 # A wait on a pipe takes its milliseconds as a C int.
 _LONGEST_TIMEOUT = 1_000_000
 
@@ -43,7 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--op", metavar="MODULE:NAME", help="your operator, to weave into the programs")
     several("--family", f"{', '.join(FAMILIES)} (default: all)")
     several("--stage", f"{', '.join(DEFAULT_STAGES)} (the default), inductor")
-    add("--jobs", metavar="N", type=positive, default=1, help="processes (default: 1)")
+    add(
+        "--jobs",
+        metavar="N",
+        type=positive,
+        default=min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS),
+        help=f"processes (default: one for each core, up to {_MOST_DEFAULT_JOBS})",
+    )
     add("--shard", metavar="I/N", type=shard, default=(0, 1), help="run part I of N, from 1")
     add("--time", metavar="SECONDS", type=positive, help="start no program after this")
     add(

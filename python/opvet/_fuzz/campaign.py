@@ -5,8 +5,8 @@ import dataclasses
 import tempfile
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from opvet._fuzz.rig import Failure, Rig
 from opvet._fuzz.script import PASSES, STAGES
 from opvet._fuzz.shrink import Shrinker
 from opvet._fuzz.symptoms import Refusal, Symptom
+from opvet._fuzz.turns import Turns
 from opvet._model.result import Result, Status
 from opvet._report.report import Report
 from opvet._report.triage import Triage
@@ -40,13 +41,11 @@ class Campaign:
         self.compared = 0  # Trials that reached a verdict; given an operator, those that call it.
         passes = frozenset(PASSES) & frozenset(plan.stages)
         self._generator = Generator(plan.seed, plan.families, passes, bool(plan.operator))
-        self._indices = iter(plan.indices)
+        self._turns = Turns(plan.indices)
         self._rigs: list[Rig] = []
         self._started = time.monotonic()
         self._interrupted = threading.Event()
         self._lock = threading.Lock()
-        # A job waits while another shrinks the same symptom: the result may explain its failure.
-        self._shrinking: defaultdict[Symptom, threading.Lock] = defaultdict(threading.Lock)
 
     def run(self, show: Callable[[int, str], None]) -> None:
         jobs = max(1, min(self.plan.jobs, len(self.plan.indices)))
@@ -83,13 +82,28 @@ class Campaign:
         with contextlib.closing(rig.worker), contextlib.suppress(Stop):
             if self.plan.operator:
                 rig.probe(self.plan.operator)
-            while not self._out_of_time() and (index := next(self._indices, None)) is not None:
-                self._examine(rig, index)
+            while not self._out_of_time() and (index := self._turns.take()) is not None:
+                try:
+                    self._examine(rig, index)
+                finally:
+                    self._turns.release(index)
                 with self._lock:
                     self.done += 1
                     show(self.done, f"{len(self.causes)} found")
 
     def _examine(self, rig: Rig, index: int) -> None:
+        failures: list[tuple[Failure, bool]] = []
+        with contextlib.suppress(Stop):  # What was found until then is still filed.
+            for found in self._trials(rig, index):
+                failures.append(found)
+        for position, (failure, counts) in enumerate(failures):
+            self._turns.wait(index, [each.symptom for each, _ in failures[position:]])
+            self._count(failure.script.stage, self._file(rig, failure), compared=counts)
+        if self._interrupted.is_set():
+            raise Stop
+
+    def _trials(self, rig: Rig, index: int) -> Iterator[tuple[Failure, bool]]:
+        """Each failure, and whether it counts as a comparison. Other fates are counted here."""
         program, blocked = self._generator.program(index), False
         for stage in self.stages:
             if blocked and stage == "unflatten":
@@ -98,9 +112,7 @@ class Campaign:
             script, verdict = rig.attempt(program, stage)
             counts = "operator" in script.features or not self.plan.operator
             if isinstance(verdict, Symptom):
-                failure = self._blamed(rig, Failure(index, program, script, verdict))
-                with self._shrinking[verdict]:
-                    self._count(stage, self._file(rig, failure), compared=counts)
+                yield self._blamed(rig, Failure(index, program, script, verdict)), counts
                 # What is wrong with the exported program is wrong however it is run.
                 blocked = stage == "module" and verdict.comparisons != ("keys",)
             elif isinstance(verdict, Refusal):
@@ -144,8 +156,9 @@ class Campaign:
             self._add(cause, rig.torch_version)
         # An earlier program may have left torch in a bad state, or the machine been busy.
         rig.restart()
-        recurs = rig.run(cause.failure.script) == cause.failure.symptom
-        cause.doubt = None if recurs else "the reproducer did not fail so in a new process"
+        with contextlib.suppress(Stop):
+            recurs = rig.run(cause.failure.script) == cause.failure.symptom
+            cause.doubt = None if recurs else "the reproducer did not fail so in a new process"
         return "failed"
 
     def _add(self, cause: Cause, torch_version: str) -> None:

@@ -15,6 +15,8 @@ _REFUSALS = re.compile(
             r"might be (modifying|aliasing) the input",
             r"Encountered (aliasing|input mutation) during higher order op tracing",
             r"Higher order ops do not support (aliasing|input mutation)",
+            # The compiler traces backward at once, where eager would raise only if it were run.
+            r"no autograd formula was registered|derivative for .* is not implemented",
             # Any other refusal that says so.
             r"\b(is|are) (currently |not yet )?(unsupported|not supported)",
             r"\b(do|does) not (currently |yet )?(support|handle)",
