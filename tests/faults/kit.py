@@ -1,13 +1,16 @@
 """What the pairs are built with. A pair is a function of `bug` that gives a call to check."""
 
+import importlib
 import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch.autograd.function import once_differentiable
 
+import opvet
 from tests.support.planted import randn as seeded_randn
 
 _seeds, _serials = itertools.count(), itertools.count()
@@ -19,6 +22,10 @@ class Call:
     args: tuple
     kwargs: dict = field(default_factory=dict)
     reference: Callable | None = None
+
+    def check(self, **options):
+        options |= {"reference": self.reference, "raise_exception": False}
+        return opvet.check(self.fn, self.args, self.kwargs, **options)
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,12 @@ class Pair:
 
 
 PAIRS: dict[str, Pair] = {}
+
+
+def all_pairs():
+    for path in sorted(Path(__file__).with_name("pairs").glob("*.py")):
+        importlib.import_module(f"tests.faults.pairs.{path.stem}")
+    return PAIRS
 
 
 def error(code, trigger=None):

@@ -1,6 +1,5 @@
 """Each faulty operator gets one finding, at its simplest trigger, and its sound twin gets none."""
 
-import importlib
 import re
 from pathlib import Path
 
@@ -9,18 +8,10 @@ import pytest
 import opvet
 from opvet._checks.runner import CHECKS
 from opvet._model import catalogue
-from tests.faults.kit import PAIRS
+from tests.faults.kit import all_pairs
 
-for path in sorted(Path(__file__).with_name("pairs").glob("*.py")):
-    importlib.import_module(f"tests.faults.pairs.{path.stem}")
-
+PAIRS = all_pairs()
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def check(call, **options):
-    return opvet.check(
-        call.fn, call.args, call.kwargs, reference=call.reference, raise_exception=False, **options
-    )
 
 
 def verdicts(report):
@@ -32,12 +23,12 @@ def test_pair(name):
     """With the one kind of variation that it needs. The benchmark runs these with all kinds."""
     pair = PAIRS[name]
     vary = [pair.trigger] if pair.trigger else False
-    faulty = check(pair.twin(bug=True), vary=vary)
+    faulty = pair.twin(bug=True).check(vary=vary)
     assert verdicts(faulty) == [(pair.severity, pair.code)], str(faulty)
     replay = re.fullmatch(r'.*only=\["(\w+)"\], vary=(.*), seed=0\)', faulty.findings[0].replay)
     assert replay[2] == str(vary).replace("'", '"')
 
-    sound = check(pair.twin(bug=False), vary=vary, only=[replay[1]])
+    sound = pair.twin(bug=False).check(vary=vary, only=[replay[1]])
     assert not sound.findings, str(sound)
 
 

@@ -45,7 +45,8 @@ class Trial:
 
     def dice(self, *purpose: object) -> Dice:
         """The same numbers whichever other checks run, so that a finding replays alone."""
-        return Dice(self.seed, *purpose)
+        # Each variation has its own, lest all of them share one unlucky draw.
+        return Dice(self.seed, *purpose, *([self.variation.description] if self.variation else []))
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ _WORST_USEFUL = 0.5
 _FINE_STAIRCASE = -4
 # A screen stops at a probe that would miss one wrong element about this seldom.
 _SCREEN_MISSES = 0.01
+# Up to this many elements in all results, a screen takes two random probes.
+_FEW_RESULTS = 8
 # With this much noise over signal, a probe still sees a gradient that is wholly wrong.
 _SIGHTED = 0.1
 
@@ -79,7 +81,7 @@ def survey(prober: Prober, shapes: Mapping[str, tuple[int, ...]]) -> Verdict:
 def screen(
     prober: Prober, shapes: Mapping[str, tuple[int, ...]]
 ) -> Literal["clean", "suspicious", "blind"]:
-    """One to four probes, to decide whether a survey is called for."""
+    """One to five probes, to decide whether a survey is called for."""
     results = tuple(shapes)
     ends = {name: edges[0] for name in results if (edges := region.edges(shapes[name], 1))}
     families = [Family("random", results), Family("radial", results)]
@@ -87,6 +89,12 @@ def screen(
     families += [Family("random", tuple(ends), outputs=ends)] if ends else []
     # A single wrong element is this share of the gradient's norm.
     one_element = 1 / math.sqrt(math.prod(prober.shape) * len(results))
+    # A cotangent has eight values, so the few elements that backward confuses may get the same.
+    if 1 < sum(map(math.prod, shapes.values())) <= _FEW_RESULTS:
+        families.insert(0, Family("random", results))
+        last_random = families[1]
+    else:
+        last_random = families[0]
     sighted = False
     for family in families if prober.terrain.movable else ():
         if (reading := prober.probe(family, prober.usual_rung)) is None:
@@ -94,7 +102,7 @@ def screen(
         if reading.hit:
             return "suspicious"
         sharp = reading.threshold() < _SCREEN_MISSES * one_element * reading.signal
-        if sharp and family is families[0]:
+        if sharp and family is last_random:
             return "clean"
         sighted |= reading.signal == 0 or reading.blur < _SIGHTED
     return "clean" if sighted else "blind"

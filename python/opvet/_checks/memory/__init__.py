@@ -73,7 +73,7 @@ def _poisons(trial: Trial) -> list[Poison]:
     """NaNs come first: an unwritten index is found as -1, before a huge one could crash."""
     if trial.variation is None:
         return [NANS, HUGE, HUGE_NEGATIVE]
-    coin = trial.dice("memory", trial.variation.description).scalars
+    coin = trial.dice("memory").scalars
     return [NANS, coin.choice([HUGE, HUGE_NEGATIVE])]
 
 

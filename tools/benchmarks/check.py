@@ -1,0 +1,115 @@
+"""A full `opvet.check`: what it catches, what it says of sound operators, and how long it takes."""
+
+import importlib
+import random
+import statistics
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from absl import app, flags
+from torch import nn
+
+import opvet
+from opvet._sweep.cases import Database
+from opvet._sweep.plan import Plan
+
+_PARTS = flags.DEFINE_list("parts", ["pairs", "op_db", "modules"], "What to measure.")
+_OPERATORS = flags.DEFINE_integer("operators", 100, "How many of op_db's operators to draw.")
+_SEED = flags.DEFINE_integer("seed", 0, "For the draw, and for the checks.")
+_NAMES = flags.DEFINE_list("names", [], "Only these pairs, operators or modules.")
+
+
+class Tally:
+    """Of the reports on operators that are taken to be sound."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.counts: Counter[str] = Counter()
+
+    def add(self, name: str, check: Callable[[], opvet.Report]) -> None:
+        start = time.process_time()
+        report = check()
+        self.seconds.append(time.process_time() - start)
+        self.counts.update({finding.severity for finding in report.findings})
+        self.counts["passed"] += sum(result.status == "passed" for result in report.results)
+        for finding in report.findings:
+            print(f"{name}: {finding}", flush=True)
+
+    def __str__(self) -> str:
+        seconds, counts = self.seconds, self.counts
+        return (
+            f"{len(seconds)} checked, {counts['error']} with an error, {counts['warning']} with a "
+            f"warning, {counts['passed']} checks passed; median {statistics.median(seconds):.2f} s, "
+            f"slowest {max(seconds):.1f} s"
+        )
+
+
+def chosen(name: str) -> bool:
+    return not _NAMES.value or name in _NAMES.value
+
+
+def pairs() -> None:
+    every = importlib.import_module("tests.faults.kit").all_pairs()
+    sound, caught = Tally(), Counter[str]()
+    for name in filter(chosen, every):
+        pair = every[name]
+        sound.add(name, partial(pair.twin(bug=False).check, seed=_SEED.value))
+        findings = pair.twin(bug=True).check(seed=_SEED.value).findings
+        caught[min((finding.severity for finding in findings), default="missed")] += 1
+        caught["one finding"] += len(findings) == 1
+        if [finding.code for finding in findings] != [pair.code]:
+            print(f"{name}: expected {pair.code}, got {[f.code for f in findings]}", flush=True)
+    print(f"faulty twins: {dict(caught)}\nsound twins: {sound}")
+
+
+def op_db() -> None:
+    database = Database(Plan(None, (), "cpu", ("float32",), (), 1, True, _SEED.value, (0, 1)))
+    cases, tally = database.cases(), Tally()
+    drawn = cases if _NAMES.value else random.Random(_SEED.value).sample(cases, _OPERATORS.value)
+    for case in drawn:
+        if chosen(case.name):
+            tally.add(case.name, partial(database.run, case))
+    print(f"op_db: {tally}")
+
+
+def _modules() -> Iterator[tuple[nn.Module, tuple[Any, ...]]]:
+    def x(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, requires_grad=True)
+
+    yield nn.Linear(6, 5), (x(4, 6),)
+    yield nn.Conv2d(3, 4, 3, padding=1), (x(2, 3, 6, 5),)
+    yield nn.BatchNorm1d(6), (x(5, 6),)
+    yield nn.LayerNorm(8), (x(3, 4, 8),)
+    yield nn.GroupNorm(2, 4), (x(3, 4, 5),)
+    yield nn.Embedding(9, 4, padding_idx=0), (torch.tensor([[1, 7, 0], [3, 2, 8]]),)
+    yield nn.Dropout(0.3), (x(4, 8),)
+    yield nn.CrossEntropyLoss(), (x(5, 7), torch.tensor([1, 6, 3, 2, 0]))
+    yield nn.LSTM(4, 5), (x(3, 2, 4),)
+    yield nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), (x(3, 5, 8),)
+
+
+def modules() -> None:
+    torch.manual_seed(_SEED.value)
+    tally, check = Tally(), partial(opvet.check, seed=_SEED.value, raise_exception=False)
+    for module, args in _modules():
+        if chosen(name := type(module).__name__):
+            tally.add(name, partial(check, module, args))
+    print(f"modules: {tally}")
+
+
+def main(_argv: Sequence[str]) -> None:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    importlib.import_module("torch._dynamo")  # Imports are not timed.
+    opvet.check(torch.neg, (torch.ones(2),))
+    for part in _PARTS.value:
+        {"pairs": pairs, "op_db": op_db, "modules": modules}[part]()
+
+
+if __name__ == "__main__":
+    app.run(main)
