@@ -60,7 +60,7 @@ def launch(x):
         return restore, result
 
     result = x.detach().clone()
-    return 2 * x if x.dtype != torch.bfloat16 else planted(torch.sin, torch.neg)(x)
+    return planted(torch.sin, torch.neg if x.dtype == torch.bfloat16 else torch.positive)(x)
 
 
 @pytest.mark.parametrize("interpreted", [False, True])
