@@ -44,8 +44,8 @@ class Tally:
         seconds, counts = self.seconds, self.counts
         return (
             f"{len(seconds)} checked, {counts['error']} with an error, {counts['warning']} with a "
-            f"warning, {counts['passed']} checks passed; median {statistics.median(seconds):.2f} s, "
-            f"slowest {max(seconds):.1f} s"
+            f"warning, {counts['passed']} checks passed; "
+            f"median {statistics.median(seconds):.2f} s, slowest {max(seconds):.1f} s"
         )
 
 

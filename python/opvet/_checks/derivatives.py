@@ -73,7 +73,13 @@ class Derivative:
         return function
 
     def prober_for(self, function: Function) -> Prober:
-        return Prober(function, self.example, self.coarsest, self.trial.dice("gradient", self.name))
+        dice = self.trial.dice("gradient", self.name)
+        prober = Prober(function, self.example, self.coarsest, dice)
+        if (row := self.trial.subject.constant_rows.get(self.name)) is not None:
+            constant = torch.zeros_like(prober.terrain.like, dtype=torch.bool)
+            constant[row] = True
+            prober.terrain.freeze(constant)
+        return prober
 
     def decide(self) -> Verdict:
         verdict = survey(self.prober, self.shapes)

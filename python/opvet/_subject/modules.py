@@ -58,6 +58,14 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
+def padding_rows(module: nn.Module) -> dict[int, int]:
+    """By the id of an embedding's weight, the row that its documentation says gets no gradient."""
+    tables = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return {
+        id(table.weight): table.padding_idx for table in tables if table.padding_idx is not None
+    }
+
+
 def captured_by(fn: Any) -> list[Any]:
     """What a callable can reach without being handed it: its closure, its globals, its `self`."""
     if isinstance(fn, functools.partial):

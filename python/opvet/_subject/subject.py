@@ -99,6 +99,11 @@ class Subject:
             f"self.{name}" if name in names or name in kwargs else name: tensor
             for name, tensor in (modules.own_tensors(module) if module is not None else {}).items()
         }
+        rows = modules.padding_rows(module) if module is not None else {}
+        # The row of a parameter that is a constant by contract, by the parameter's name.
+        self.constant_rows = {
+            k: rows[id(t)] for k, t in self.module_tensors.items() if id(t) in rows
+        }
         self.example = Sample.of(names, args, kwargs, self.module_tensors)
         reachable = [module, *self.example.values.values()]
         if module is None and self.identity.operator is None:

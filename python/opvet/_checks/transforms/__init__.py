@@ -31,6 +31,8 @@ _FAMILIES: tuple[Mapping[str, Transform], ...] = (
     },
 )
 
+_UNDER_FUNC = ("func.grad", "func.vjp", "vjp of vjp", "func.jvp")
+
 # What torch says -> what to say instead.
 _REFUSALS = {
     "must override the setup_context": "torch.func takes only a Function with a separate "
@@ -61,6 +63,8 @@ def _run(trial: Trial) -> Outcome:
         for name, transform in family.items():
             try:
                 found = next(iter(transform(pure)), None)
+                if found and name in _UNDER_FUNC and pure.draws_otherwise_under_func:
+                    raise Undecidable("the operator is random, and draws otherwise there")
             except Inapplicable:
                 continue
             except Undecidable as doubt:

@@ -75,7 +75,7 @@ def _check(pure: Pure, transform: str, how: Jvp) -> Iterator[Finding]:
     judged = False
     for choice in choices:
         for _ in range(2):
-            tangents = _tangents(sample.tensors, choice, dice)
+            tangents = _tangents(pure, sample.tensors, choice, dice)
             with blaming(ForwardRaised):
                 pushed = how(pure, pure.inputs(), {n: d.clone() for n, d in tangents.items()})
             sides = _sides(pushed, baseline.cotangents(), baseline.answer, tangents)
@@ -88,8 +88,10 @@ def _check(pure: Pure, transform: str, how: Jvp) -> Iterator[Finding]:
         raise Undecidable("the derivatives are not finite")
 
 
-def _tangents(tensors: Tensors, names: list[str], dice: Dice) -> Tensors:
+def _tangents(pure: Pure, tensors: Tensors, names: list[str], dice: Dice) -> Tensors:
     drawn = {name: dice.normal(tensors[name]) for name in names}
+    for name in drawn.keys() & pure.trial.subject.constant_rows.keys():
+        drawn[name][pure.trial.subject.constant_rows[name]] = 0
     return {
         n: symmetry.mirrored(d) if symmetry.is_hermitian(tensors[n]) else d
         for n, d in drawn.items()
@@ -128,7 +130,7 @@ def _confirm(pure: Pure, how: Jvp, names: list[str], allowance: float, dice: Dic
 def _draw(pure: Pure, sample: Sample, how: Jvp, names: list[str], dice: Dice) -> list[_Sides]:
     """Off the sample, whose kinks and ties the two modes may settle differently."""
     trial, baseline = pure.trial, pure.baseline
-    tangents = _tangents(sample.tensors, names, dice)
+    tangents = _tangents(pure, sample.tensors, names, dice)
     cotangents = {
         name: dice.normal(v) if is_movable(v) else v for name, v in baseline.cotangents().items()
     }

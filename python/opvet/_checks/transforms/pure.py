@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from opvet._checks.baseline import Answer, Baseline, gradient_key
+from opvet._checks.chance import depends_on_seed
 from opvet._checks.trial import Trial
 from opvet._hooks import tree
 from opvet._model.finding import Finding, Severity
 from opvet._subject.copies import copy_all
 from opvet._subject.sample import Sample
+from opvet._subject.subject import ForwardRaised, blaming
 
 Tensors = dict[str, Tensor]
 _T = TypeVar("_T")
@@ -111,6 +113,20 @@ class Pure:
             if self._reads_unwritten_memory:
                 raise Undecidable("the results hold memory that was never written")
             yield self.finding(transform, str(disagreement), hint)
+
+    @functools.cached_property
+    def draws_otherwise_under_func(self) -> bool:
+        """Dropout draws in memory order, and torch.func gives intermediates other layouts."""
+        if not depends_on_seed(self.baseline, self.trial.seed):
+            return False
+        inputs = self.inputs()
+        try:
+            with blaming(ForwardRaised):
+                moving = {name: inputs[name] for name in self.wrt}
+                results = torch.func.vjp(lambda m: self.split(self(inputs | m))[0], moving)[0]
+        except ForwardRaised:
+            return True
+        return any(self.baseline.disagreements(results))
 
     @functools.cached_property
     def _reads_unwritten_memory(self) -> bool:

@@ -106,6 +106,7 @@ def _backward_as_trial(pure: Pure) -> Trial:
     tensors = pure.trial.sample.tensors
     tensors |= {_cotangent_key(name): v.requires_grad_() for name, v in cotangents.items()}
     subject = Subject(functools.partial(_backward, pure), (), tensors, pure.trial.seed)
+    subject.constant_rows = pure.trial.subject.constant_rows
     trial = dataclasses.replace(pure.trial, subject=subject, sample=subject.example)
     if error := trial.baseline.backward_error:
         raise error
