@@ -34,7 +34,10 @@ def main() -> None:
     totals = {"parse": 0.0, "lint": 0.0}
     for folder in folders:
         report = opvet.lint(folder)
-        calls = {"parse": functools.partial(_parse, folder), "lint": _linter([folder])}
+        calls: dict[str, Call] = {
+            "parse": functools.partial(_parse, folder),
+            "lint": _linter([folder]),
+        }
         seconds = interleaved(calls, turns=options.turns, timer=_collected)
         totals = {name: totals[name] + seconds[name] for name in totals}
         _row(folder.name, seconds, f"{len(report.findings)} findings; {report.results[-1].detail}")

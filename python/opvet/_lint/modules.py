@@ -58,7 +58,8 @@ class Modules:
     def _find_top_level(self, folder: str, name: str) -> str | None:
         """The nearest above the importer, else the only one of that name among the linted files.
 
-        As in Python, a folder without `__init__.py` is the last resort.
+        As in Python, a folder without `__init__.py` comes after those. Last is a package that the
+        importer is in, which is then taken to be vendored.
         """
         ends = [at for at, character in enumerate(f"{folder}/") if character == "/"]
         # A package's own folder is not on sys.path.
@@ -70,7 +71,8 @@ class Modules:
                 return module
         if candidates := self._linted_top_levels.get(name):
             return candidates[0] if len(candidates) == 1 else None
-        return next(filter(self.exists, modules), None)
+        vendored = [folder[:end] for end in ends if folder[:end].endswith(f"/{name}")]
+        return next(filter(self.exists, [*modules, *vendored]), None)
 
     @functools.cached_property
     def _linted_top_levels(self) -> dict[str, list[str]]:

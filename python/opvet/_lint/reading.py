@@ -69,6 +69,11 @@ class Reader:
             if "ctx" in subject.signature.names[:1]:  # A subclass calls it, with more in front.
                 subject.signature, subject.is_base = None, not calls
                 return subject
+            if not (calls or _takes_ctx(readable)) and all(
+                type(m) is str for m in (setup, backward, vjp)
+            ):
+                subject.is_base = True  # It only borrows the shape of a Function.
+                return subject
         inputs = run.inputs()
         result = run.forward(readable, inputs, with_ctx=not subject.has_setup_context)
         if subject.has_setup_context:
@@ -125,6 +130,10 @@ def _has_own_signature(function: Scope, definition: Call) -> bool:
     return is_plain and isinstance(schema, ast.Constant) and not {"=", "*"} & set(str(schema.value))
 
 
+def _takes_ctx(method: Scope) -> bool:
+    return any("ctx" in name or name == "context" for name in Signature.of(method).names[:2])
+
+
 def _bound(method: Scope) -> bool:
     return "classmethod" in decorators.names_of(method)
 
@@ -156,6 +165,7 @@ class _Run:
                 self._keywords = {p.name: self._input(p) for p in signature.keyword_only}
         labels = [subject.inputs.get(value, "") for value in values]  # type: ignore[call-overload]
         inputs, self._machine.needs = Items(values, labels), Items(needs)
+        self._machine.inputs = values
         inputs.role, self._machine.needs.role = "inputs", "needs"
         return inputs
 
@@ -193,7 +203,7 @@ class _Run:
         values: list[Value] = []
         for name in [*signature.names, *filter(None, [signature.star])]:
             cotangent = Unknown()
-            cotangent.tensor = cotangent.tracked = not boxed
+            cotangent.tensor = cotangent.tracked = cotangent.differentiable = not boxed
             # Autograd hands over zeros for a result that was not used, unless it is told not to.
             use = subject.context
             cotangent.present = not values and use.materializes and not use.escaped
@@ -225,7 +235,8 @@ class _Run:
                 for position, gradient in enumerate(gradients):
                     if any(type(one) is not Const for one in alternatives(gradient)):
                         for one in inputs:
-                            one.tensor |= one.sources == 2 << position
+                            if one.sources == 2 << position:
+                                one.tensor = one.differentiable = True
 
     def jvp(self, method: Scope) -> None:
         self._machine.state.heap[context.SAVED] = Unknown()

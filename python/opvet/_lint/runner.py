@@ -129,7 +129,7 @@ def _judge(site: Site, read: _Read) -> tuple[list[Fault], str | None]:
 
 def _finding(name: str, fault: Fault) -> Finding | None:
     shown = next((site for site in fault.sites if site.source.linted), None)
-    if shown is None or any(site.suppresses(fault.code) for site in fault.sites):
+    if shown is None or any(fault.code in site.waived() for site in fault.sites):
         return None
     notes = [(label, str(text)) for label, text in fault.notes if text != shown]
     if shown is not fault.sites[0]:

@@ -131,10 +131,13 @@ class Site(NamedTuple):
         before = line.encode()[: self.node.col_offset].decode()  # ast counts UTF-8 bytes.
         return Location(self.source.shown, self.node.lineno, len(before) + 1, excerpt=line)
 
-    def suppresses(self, code: str) -> bool:
+    def order(self) -> tuple[bool, str, int]:
+        return bool(self.waived()), self.source.shown, self.node.lineno
+
+    def waived(self) -> set[str]:
         """A comment counts on any line of the statement or call, or of a definition's header."""
         first, last = self.node.lineno, self.node.end_lineno or self.node.lineno
         if isinstance(self.node, ast.FunctionDef | ast.ClassDef):
             last = max(first, self.node.body[0].lineno - 1)
         comments = self.source.suppressions
-        return any(code in comments.get(line, ()) for line in range(first, last + 1))
+        return {code for line in range(first, last + 1) for code in comments.get(line, ())}

@@ -100,7 +100,8 @@ class Subject:
     @functools.cached_property
     def uses(self) -> list[Use]:
         """The calls that get as far as forward."""
-        uses = map(self._use, self.calls)
+        # A rule names the first that fits, which must not be a waived one while there are others.
+        uses = map(self._use, sorted(self.calls, key=lambda call: call.site.order()))
         signature = self.signature
         if signature is None:
             return list(uses)

@@ -73,9 +73,19 @@ def attribute(machine: Machine, node: ast.Attribute, base: Value) -> Value:
         return Member(machine.resolver.attribute(base.symbol, name), base.symbol)
     if name in TENSOR_ATTRIBUTES:
         tensors.note_tensor(base)
+        if name == "requires_grad":
+            return _requires_grad(machine, base)
     elif name in ("data", "T", "mT") and (view := tensors.viewed(base, name)):
         return view
     return machine.derived(name, base)
+
+
+def _requires_grad(machine: Machine, tensor: Value) -> Value:
+    if tensor in machine.inputs:
+        return machine.need(machine.inputs.index(tensor))
+    value = machine.derived("requires_grad", tensor)
+    value.sources = -1  # It may be that of any input.
+    return value
 
 
 def _arguments(machine: Machine, node: ast.Call) -> Arguments:

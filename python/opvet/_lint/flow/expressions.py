@@ -31,7 +31,7 @@ from opvet._lint.flow.values import (
     is_tensor,
     negation,
 )
-from opvet._lint.scopes import Comprehension, Definition, Scope
+from opvet._lint.scopes import Comprehension, Definition, Scope, last_name
 
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -177,6 +177,7 @@ def _compare(machine: Machine, node: ast.Compare) -> Value:
         result = machine.derived(plain, left, *right.values)
     else:
         result = machine.derived(plain, left, right)
+        result.compares_dtypes = "dtype" in map(last_name, [node.left, *node.comparators])
     return result if plain is kind else negation(result)
 
 

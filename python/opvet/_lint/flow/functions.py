@@ -1,6 +1,7 @@
 """Follows a call into the project's own functions and Triton kernels."""
 
 import ast
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from opvet._lint import decorators
@@ -9,7 +10,6 @@ from opvet._lint.flow.machine import Frame, Machine, PathEnds, State
 from opvet._lint.flow.values import (
     CTX,
     FALSE,
-    FELL_OFF,
     NONE,
     TRUE,
     Const,
@@ -18,9 +18,10 @@ from opvet._lint.flow.values import (
     Star,
     Unknown,
     Value,
+    alternatives,
     matters,
 )
-from opvet._lint.scopes import Definition, Scope
+from opvet._lint.scopes import Definition, Scope, last_name
 
 # Calls within calls that are followed. Libraries reach their kernels in four or five.
 MAX_DEPTH = 8
@@ -114,7 +115,9 @@ def run_frame(machine: Machine, frame: Frame, names: dict[str, Value]) -> None:
             frame.exits.append((machine.state, value, node.body))
         else:
             machine.run(node.body)
-            frame.exits.append((machine.state, FELL_OFF, node))
+            nothing = Const(None)
+            nothing.end_of = node
+            frame.exits.append((machine.state, nothing, node))
     except PathEnds:
         pass
     machine.active.pop()
@@ -141,12 +144,22 @@ def launch(machine: Machine, node: ast.Call, kernel: Scope, arguments: Arguments
         if not matters(target):
             continue
         machine.state = State(names, state.heap, state.facts)
+        others = _memories(value for name, value in names.items() if name != store.parameter)
+        is_repeated = not others.isdisjoint(_memories([target]))
         for test, side in store.guards:
             value = machine.evaluate(test) if test else Unknown()
             if (facts := assume(value, side, machine.state.facts)) is None:
                 break
+            is_open_flag = facts is not machine.state.facts and last_name(test) in names
+            if is_open_flag and is_repeated:
+                break  # It is likely to stand in for a tensor that the flag turns off.
             machine.state.facts = facts
         else:
             guarded = machine.state.facts is not state.facts
             machine.write(target, (store.site, *stack), not store.is_pointer, guarded)
     machine.frame, machine.state = caller, state
+
+
+def _memories(values: Iterable[Value]) -> set[Unknown]:
+    ones = (one for value in values for one in alternatives(value))
+    return {one.memory for one in ones if isinstance(one, Unknown) and one.memory.tracked}

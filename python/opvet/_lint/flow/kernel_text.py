@@ -21,6 +21,7 @@ _ASSIGNMENT = re.compile(
     r"\n([ \t]*+)([\w, ]++)=(?! ?tl\.(?:load|dot|where|zeros|sum|arange)\()"
     r"(.*+(?:\n++\1[ \t)\]].*+)*+)"
 )
+_ONE_LINER = re.compile(r"(\n[ \t]*+)(?:if|elif|else|for|while)\b.*?: +(?=\S)")
 _LOADED = re.compile(r"\.load\(\s*\w+")
 
 
@@ -30,9 +31,8 @@ class Screen(NamedTuple):
 
     def suspects_argument(self, key: int | str) -> bool:
         """`key` is the argument's position or keyword."""
-        return not self.suspects.isdisjoint(
-            [key] if type(key) is str else self.parameters[key:][:1]
-        )  # type: ignore[misc]
+        names = [key] if isinstance(key, str) else self.parameters[key : key + 1]
+        return not self.suspects.isdisjoint(names)
 
 
 NO_STORES = Screen([], set())
@@ -43,7 +43,7 @@ def screen(text: str, inner_kernel: Callable[[str], Screen | None]) -> Screen | 
     text = _PROSE.sub("", text.replace("\\\n", " "))
     if (header := _HEADER.search(text)) is None:
         return None
-    body = "\n " + text[header.end() :]
+    body = _ONE_LINER.sub(r"\1", "\n " + text[header.end() :].replace(";", "\n "))
     pointers = []
     for store in _STORE.finditer(body):
         arguments = _arguments(body, store.end())

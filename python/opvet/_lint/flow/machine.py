@@ -70,6 +70,7 @@ class Machine(abc.ABC):
 
     frame: Frame
     needs: Value  # ctx.needs_input_grad
+    inputs: Sequence[Value] = ()
     reads_every_call = False  # Even those that are given nothing of interest. It is slow.
 
     def __init__(self, resolver: Resolver, decorators: Decorators, kernels: Kernels):

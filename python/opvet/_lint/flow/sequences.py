@@ -8,6 +8,7 @@ from opvet._lint.flow.machine import Machine, unknown_list
 from opvet._lint.flow.tensors import item_of, view_of
 from opvet._lint.flow.values import (
     MAX_ITEMS,
+    MAX_WEIGHT,
     Const,
     Count,
     Items,
@@ -55,6 +56,9 @@ def build(machine: Machine, nodes: Sequence[ast.expr]) -> Value:
             values, labels = [], []
         else:
             values.append(machine.evaluate(node))
+            if values[-1].weight > MAX_WEIGHT:  # `t = (t, t)` would double on each line.
+                machine.escape(values[-1])
+                values[-1] = Unknown(values[-1].sources)
             labels.append(label(node) if labelled else "")
     return Items(values, labels) if result is None else concatenate(result, Items(values, labels))
 

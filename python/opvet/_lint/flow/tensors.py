@@ -68,6 +68,8 @@ def viewed(value: Value, name: str) -> Value | None:
         if not isinstance(one, Unknown) or (one.strided and name in DENSE_VIEWS):
             return fresh_tensor(one.sources)
         one.tensor |= name != "data"
+        if name in CONVERSIONS and not one.memory.tracked:
+            return fresh_tensor(one.sources)  # If this is saved, it is what backward may write.
         result = view_of(one, strided=name in STRIDED_VIEWS)
         result.converted |= name in CONVERSIONS
         result.integer &= name not in CONVERSIONS
@@ -109,6 +111,9 @@ def method(machine: Machine, node: ast.Call, name: str, receiver: Value) -> Valu
         any(keyword.arg != "dtype" for keyword in node.keywords)
         or not all(_is_dtype(arg) for arg in node.args)
     )
+    if name in CONVERSIONS:  # As in `x.to(dtype) if x.dtype != dtype else x.clone()`.
+        tests = machine.state.facts.items()
+        copies |= any(type(t) is Unknown and t.compares_dtypes and not same for t, same in tests)
     if copies or name in ("cpu", "cuda"):
         return fresh_tensor(receiver.sources)
     if (view := viewed(receiver, name)) is not None:

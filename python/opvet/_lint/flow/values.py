@@ -4,6 +4,7 @@ Values compare by identity, and the same expression of the same values is the sa
 in backward is recognised as the one that forward made.
 """
 
+import ast
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,16 +21,20 @@ _MAX_CHOICE = 120
 _MAX_TEST = 24
 # More than any Function has arguments.
 MAX_ITEMS = 256
+MAX_WEIGHT = 16 * MAX_ITEMS
 
 
 class Value:
     sources = 0  # The inputs that it depends on.
     tensor_if = 0  # The inputs of which one has to be a tensor, for this to be known as one.
-    size = 1
+    size = 1  # Of the tree of its choices.
+    weight = 1  # The values in it, at any depth.
     mutable = False  # It is or holds ctx or a list, which code that is not read could change.
 
 
 class Const(Value):
+    end_of: ast.FunctionDef | None = None  # It is what a path gives that runs off the end of this.
+
     def __init__(self, value: Any) -> None:
         self.value = value
 
@@ -39,8 +44,6 @@ class Const(Value):
 
 
 NONE, TRUE, FALSE = Const(None), Const(True), Const(False)
-# What a path returns that runs off the end of a function.
-FELL_OFF = Const(None)
 
 
 class Unknown(Value):
@@ -52,6 +55,8 @@ class Unknown(Value):
     tracked = False  # It is the memory of an input, a cotangent or a saved tensor.
     base: "Unknown | None" = None  # The tensor that it is a view of.
     strided = False  # As a view it is unlikely to be contiguous.
+    differentiable = False  # It is a cotangent, or an input that gets a gradient.
+    compares_dtypes = False
     converted = False  # It is a view only if the dtype already was the one asked for.
     equalities: "tuple[Equals, ...]" = ()
 
@@ -126,13 +131,14 @@ class Items(Value):
         self.values = tuple(values)
         self.labels = tuple(labels) or ("",) * len(self.values)  # The names in the source.
         self.stars: list[Star] = []
-        sources, mutable = 0, False
+        sources, weight, mutable = 0, 1, False
         for value in self.values:
             sources |= value.sources
+            weight += value.weight
             mutable |= value.mutable
             if type(value) is Star:
                 self.stars.append(value)
-        self.sources, self.mutable = sources, mutable
+        self.sources, self.weight, self.mutable = sources, weight, mutable
 
     @property
     def leading(self) -> int:
@@ -156,6 +162,7 @@ class Either(Value):
         self.test, self.yes, self.no = test, yes, no
         self.sources = test.sources | yes.sources | no.sources
         self.size = test.size + yes.size + no.size
+        self.weight = yes.weight + no.weight
         self.mutable = yes.mutable or no.mutable
 
 
@@ -169,7 +176,11 @@ def either(test: Value, yes: Value, no: Value) -> Value:
     if test.size > _MAX_TEST:
         test = Unknown(test.sources)
     choice = Either(test, yes, no)
-    return choice if choice.size <= _MAX_CHOICE else Unknown(choice.sources)
+    if choice.size <= _MAX_CHOICE:
+        return choice
+    blurred = Unknown(choice.sources)
+    blurred.tensor = is_tensor(choice)
+    return blurred
 
 
 def each(value: Value, change: Callable[[Value], Value]) -> Value:

@@ -10,6 +10,10 @@ from opvet._lint.subject import Subject
 
 def check(subject: Subject) -> Iterator[Fault]:
     if subject.cls and subject.signature:
+        if subject.has_setup_context and subject.signature.keyword_only:
+            name = subject.signature.keyword_only[0].name
+            message = f"on torch 2.13, apply raises for forward's keyword-only parameter `{name}`"
+            yield Fault("bad-apply-call", "warning", message, [subject.site], name)
         for call in subject.calls:
             if problem := _problem(subject, subject.signature, call.node):
                 message, argument = problem

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opvet._lint.flow.facts import Facts, combine, truth
-from opvet._lint.flow.values import FELL_OFF, NEEDS, Const, Equals, Items, Value
+from opvet._lint.flow.values import NEEDS, NONE, Const, Items, Value
 from opvet._lint.rules.fault import Fault, counted, listed
 from opvet._lint.subject import Path, Subject, Use
 from opvet._model.finding import Severity
@@ -31,8 +31,10 @@ def _count(subject: Subject, path: Path) -> Count:
     value = path.value
     if type(value) is Items and not value.is_list:
         return Count(path, value.least, not value.stars, value.surplus)
-    if value is FELL_OFF:
-        return Count(path, 1, _can_fall_off(subject, path))
+    if function := _fell_off(value):
+        return Count(path, 1, _can_fall_off(subject, path, function))
+    if value is NONE and any(test.sources == -1 for test in _own_tests(subject, path)):
+        return Count(path, 1, False)  # The test may mean that no gradient is needed.
     # Autograd takes anything but a tuple for one gradient.
     return Count(path, 1, type(value) in (Const, Items) or subject.is_tensor(value))
 
@@ -41,17 +43,22 @@ def has_unknown_length(subject: Subject) -> bool:
     return any(not count.exact and count.surplus is None for count in counts(subject))
 
 
-def _can_fall_off(subject: Subject, path: Path) -> bool:
+def _fell_off(value: Value) -> ast.FunctionDef | None:
+    return value.end_of if type(value) is Const else None
+
+
+def _can_fall_off(subject: Subject, path: Path, function: ast.FunctionDef) -> bool:
     """A chain of tests may be meant to cover every case, and a last call may be meant to raise."""
-    node = path.site.node
-    if not isinstance(node, ast.FunctionDef):
-        return False
-    last = node.body[-1]
+    *earlier, last = function.body
     if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
         return False
-    tests = [test for test in _own_tests(subject, path) if test.sources != NEEDS]
-    is_plain = all(type(test) is not Equals and test.sources > 0 for test in tests)
-    return not tests or (len(tests) == 1 and is_plain and isinstance(last, ast.If))
+    if not (tests := [test for test in _own_tests(subject, path) if test.sources != NEEDS]):
+        return True
+    if not isinstance(last, ast.If) or last.orelse or not all(test.sources > 0 for test in tests):
+        return False
+    is_chain = any(type(s) is ast.If and type(s.body[-1]) is ast.Return for s in earlier[-1:])
+    is_mode = any(type(node) in (ast.Eq, ast.In, ast.Call) for node in ast.walk(last.test))
+    return not (is_chain or is_mode)
 
 
 def _own_tests(subject: Subject, path: Path) -> list[Value]:
@@ -105,8 +112,18 @@ def check(subject: Subject) -> Iterator[Fault]:
         elif count.least < len(names) and not _adapts(subject, count):
             reason = f"a call that passes `{names[count.least]}` needs more"
             yield _fault(subject, count, "warning", reason, len(names))
+        elif use := _doubtful_call(subject, count, everything):
+            reason = f"a call needs {use.count} if it takes this path"
+            yield _fault(subject, count, "warning", reason, use.count, use)
         elif count.least < (needed := _unpacked_inputs(subject)):
             yield _fault(subject, count, "warning", f"setup_context has {needed} inputs", needed)
+
+
+def _doubtful_call(subject: Subject, count: Count, everything: list[Count]) -> Use | None:
+    """One that may take a path which is too short for every call, and so serves none."""
+    if any(use.count <= count.least for use in subject.uses):
+        return None
+    return next((u for u in subject.uses if _reaches(subject, count, u, everything) is None), None)
 
 
 def _unpacked_inputs(subject: Subject) -> int:
@@ -128,8 +145,9 @@ def _fault(
     returned = f"returns {counted(count.least, 'gradient')}"
     if type(value) is Items and value.is_list:
         returned = "returns a list, which counts as one gradient"
-    elif value is FELL_OFF:
-        returned = "can end without a return, which counts as one gradient"
+    elif function := _fell_off(value):
+        ender = "" if function is count.path.site.node else f"calls `{function.name}`, which "
+        returned = f"{ender}can end without a return and so give one None"
     missing = subject.signature.names[count.least : needed] if subject.signature else []
     notes = [("missing", listed(missing))] if missing else []
     calls = [use.call.site] if use else []
@@ -159,7 +177,7 @@ def undecided(subject: Subject) -> str | None:
         line = f"line {count.path.site.node.lineno}"
         if most is None:
             return "the number of arguments is not known"
-        if count.path.value is FELL_OFF and not count.exact:
+        if _fell_off(count.path.value) and not count.exact:
             return "it is not known whether backward can end without a return"
         if not count.exact:
             return f"the length of what {line} returns is not known"

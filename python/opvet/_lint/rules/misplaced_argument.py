@@ -5,10 +5,19 @@ from collections.abc import Iterator
 
 from opvet._lint.flow import sequences
 from opvet._lint.rules.fault import Fault
+from opvet._lint.rules.naming import is_related
 from opvet._lint.subject import Subject
 
 # Such names say nothing of a role, and are swapped on purpose.
 _ANONYMOUS = {"a", "b", "c", "x", "y", "z", "lhs", "rhs", "left", "right", "input", "other"}
+# The inverse of an exchange, such as an all-to-all, is the same Function with these swapped.
+_OPPOSITES = [
+    {"input", "output"},
+    {"in", "out"},
+    {"gather", "scatter"},
+    {"send", "recv"},
+    {"src", "dst"},
+]
 
 
 def check(subject: Subject) -> Iterator[Fault]:
@@ -22,7 +31,9 @@ def check(subject: Subject) -> Iterator[Fault]:
         labels = [_label(arg) for arg in call.node.args[: len(names)]]
         for position, label in enumerate(labels):
             name = names[position]
-            if label not in names or label in _ANONYMOUS or _is_related(label, name):
+            if label not in names or label in _ANONYMOUS or is_related(label, name):
+                continue
+            if _are_opposites(label, name):
                 continue
             home = names.index(label)
             is_left_out = call.argument(home, label) is None
@@ -36,10 +47,9 @@ def check(subject: Subject) -> Iterator[Fault]:
                 break
 
 
+def _are_opposites(label: str, name: str) -> bool:
+    return set(label.split("_")) ^ set(name.split("_")) in _OPPOSITES
+
+
 def _label(node: ast.expr) -> str:
     return sequences.label(node).lstrip("_")
-
-
-def _is_related(label: str, name: str) -> bool:
-    words, others = set(label.split("_")), set(name.split("_"))
-    return words <= others or others <= words

@@ -6,6 +6,7 @@ from opvet._lint.flow.facts import Facts, cases, truth
 from opvet._lint.flow.trace import Lookup, Unpack
 from opvet._lint.flow.values import Items
 from opvet._lint.rules.fault import Fault, counted, listed
+from opvet._lint.rules.naming import is_related
 from opvet._lint.subject import Subject
 
 CODE = "saved-tensors-mismatch"
@@ -52,10 +53,17 @@ def _follows(read: Unpack | Lookup, items: Items) -> bool:
 def _moved(items: Items, read: Unpack) -> list[str]:
     if items.stars or read.starred:
         return []
-    return [
+    pairs = list(zip(read.names, items.labels, strict=True))
+    exact = [
         name
-        for name, label in zip(read.names, items.labels, strict=True)
+        for name, label in pairs
         if name != label and name in items.labels and label in read.names and name and label
+    ]
+    strays = [(name, label) for name, label in pairs if not is_related(name, label)]
+    return exact or [
+        name
+        for name, label in strays
+        if any(is_related(name, saved) and is_related(label, other) for other, saved in strays)
     ]
 
 

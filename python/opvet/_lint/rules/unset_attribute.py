@@ -37,7 +37,7 @@ BUILT_IN = frozenset(
         "to_save",
     ]
 )
-_TORCH_PRIVATE = (
+TORCH_PRIVATE = (
     "__",
     "_dtype",
     "_fwd_used",
@@ -62,7 +62,7 @@ def check(subject: Subject) -> Iterator[Fault]:
     later = [subject.backward, subject.jvp] if subject.is_differentiable else []
     for trace in (subject.forward, *later):
         for name, stack in trace.attribute_reads.items():
-            if name in use.attributes or name in BUILT_IN or name.startswith(_TORCH_PRIVATE):
+            if name in use.attributes or name in BUILT_IN or name.startswith(TORCH_PRIVATE):
                 continue
             if not _is_set_unseen(subject, name):
                 close = difflib.get_close_matches(name, use.attributes, n=1)

@@ -37,6 +37,8 @@ def written(subject: Subject, trace: Trace) -> dict[Unknown, Written]:
                 continue
             doubt = "a condition in the kernel holds" if write.guarded else ""
             if target.converted:
+                if subject.cls and not target.memory.differentiable:
+                    continue  # A mask or a quantized weight never has the dtype of the arithmetic.
                 doubt = "it already has the dtype that it is converted to"
             flags = _flags(subject, facts)
             earlier = found.get(target.memory)
