@@ -9,7 +9,7 @@ from opvet._lint.scopes import Scope, last_name
 # By the last name alone, because libraries pick these by the version of torch, or stub them.
 _KNOWN = re.compile(
     r"staticmethod|classmethod|abstractmethod|once_differentiable|\w*custom_[fb]wd|custom_op"
-    r"|triton_op|register_kernel|no_type_check|override|final|allow_in_graph"
+    r"|triton_op|register_(kernel|autograd)|no_type_check|override|final|allow_in_graph"
 )
 _KNOWN_PREFIXES = (
     "functools.cache",

@@ -52,7 +52,7 @@ class Reader:
         forward, setup, backward, vjp, jvp, boxed = (
             self._resolver.member(lineage, name) for name in members
         )
-        subject.is_base = cls in self._bases and not calls
+        subject.is_base = (cls in self._bases or isinstance(forward, str)) and not calls
         if name := self._decorators.opaque(cls):
             subject.unreadable = f"@{name} may change the class"
             return subject

@@ -140,7 +140,7 @@ class Resolver:
             bindings = [b for b in bindings if not _is_none(b.value)]
         symbols = {self._of_binding(binding, name, scope) for binding in bindings}
         symbol = symbols.pop() if len(symbols) == 1 else None
-        if isinstance(symbol, Expression) and _is_reassigned(scope, name):
+        if isinstance(symbol, Expression | Apply) and _is_reassigned(scope, name):
             return None
         return symbol
 

@@ -110,12 +110,22 @@ class Scope:
             end = bisect.bisect_left(bindings, line, key=_last_line)
         elif not isinstance(self.node, ast.Module | ast.ClassDef):
             return bindings  # A closure may run between any two of them.
+        if line is not None and end < len(bindings) and self._is_in_loop(line):
+            return bindings  # A later one may come round.
         for start in reversed(range(end)):
             block = bindings[start].block
             encloses = line is not None and block and line <= (block[-1].end_lineno or 0)
             if encloses or block is getattr(self.node, "body", None):
                 return bindings[start:end]
         return bindings[:end]
+
+    def _is_in_loop(self, line: int) -> bool:
+        block = self.node.body if isinstance(self.node, ast.Module | ast.FunctionDef) else []
+        while around := [s for s in block if s.lineno <= line <= (s.end_lineno or 0)]:
+            if isinstance(around[0], ast.For | ast.While):
+                return True
+            block = [statement for inner in blocks_of(around[0]) for statement in inner]
+        return False
 
     def nodes_on(self, lines: Sequence[int]) -> Iterator[tuple[ast.AST, "Scope"]]:
         """The nodes that span one of the sorted lines. A whole walk costs as much as a parse."""

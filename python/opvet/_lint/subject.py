@@ -140,7 +140,9 @@ class Subject:
             if node:
                 count = max(count, position + 1)
                 default = _literal(parameter.default)
-                if NOT_LITERAL not in (given, default) and given != default:
+                is_made = type(node) is ast.Call and ast.unparse(node.func).startswith("torch.")
+                differs = NOT_LITERAL not in (given, default) and given != default
+                if differs or (default is None and is_made):
                     stated = position + 1
         if self.operator:  # The dispatcher drops trailing arguments that equal their defaults.
             least = max(stated, self.signature.required)

@@ -55,6 +55,8 @@ def call(machine: Machine, node: ast.Call, *, wanted: bool = False) -> Value:
         return _call_value(machine, node, callee, arguments, wanted)
     if receiver.mutable and any(type(one) is List for one in alternatives(receiver)):
         return _list_method(machine, func.attr, receiver, arguments)
+    if func.attr not in ("count", "index") and not func.attr.startswith("__"):
+        machine.use_as_tensor(receiver, func)
     if result := tensors.method(machine, node, func.attr, receiver):
         return result
     if func.attr in TENSOR_ATTRIBUTES:
@@ -72,6 +74,7 @@ def attribute(machine: Machine, node: ast.Attribute, base: Value) -> Value:
     if type(base) is Member and base.symbol and isinstance(base.symbol, Scope):
         return Member(machine.resolver.attribute(base.symbol, name), base.symbol)
     if name in TENSOR_ATTRIBUTES:
+        machine.use_as_tensor(base, node)
         tensors.note_tensor(base)
         if name == "requires_grad":
             return _requires_grad(machine, base)
@@ -139,7 +142,18 @@ def _is_library(callee: Global) -> bool:
     node = callee.node
     while type(node) is ast.Attribute:
         node = node.value
-    return last_name(node) in ("torch", "F", "len", "tuple", "list", "range", "bool", "any", "all")
+    return last_name(node) in (
+        "torch",
+        "F",
+        "len",
+        "tuple",
+        "list",
+        "range",
+        "zip",
+        "bool",
+        "any",
+        "all",
+    )
 
 
 def _has_ctx(arguments: Arguments) -> bool:
@@ -221,6 +235,9 @@ def _library_call(
     machine: Machine, node: ast.Call, dotted: str, arguments: Arguments
 ) -> Value | None:
     first = arguments.positional[0] if arguments.positional else Items([])
+    if dotted == "torch.autograd.grad":
+        inputs = arguments.keywords.get("inputs", [*arguments.positional, Unknown(), Unknown()][1])
+        return each(machine.contents(inputs), sequences.one_for_each)
     if dotted.startswith("torch."):
         return tensors.function(machine, node, dotted, first, arguments.keywords)
     if dotted.startswith("numpy."):
@@ -234,6 +251,8 @@ def _library_call(
         return sequences.spread(machine, first)
     if name == "list":
         return sequences.as_list(machine, sequences.spread(machine, first))
+    if name == "zip":
+        return sequences.zipped([sequences.spread(machine, one) for one in arguments.positional])
     if name == "len":
         return each(machine.contents(first), lambda one: sequences.length(machine, one))
     if name == "range" and len(arguments.positional) == 1:

@@ -115,6 +115,15 @@ def _sequence(machine: Machine, value: Value) -> Value:
     return machine.new_list(value) if is_list else value
 
 
+def _operation(machine: Machine, node: ast.BinOp) -> Value:
+    left, right = machine.evaluate(node.left), machine.evaluate(node.right)
+    if type(left) is Items and is_tensor(right):
+        machine.use_as_tensor(left, node)
+    elif type(right) is Items and is_tensor(left):
+        machine.use_as_tensor(right, node)
+    return binary(machine, node.op, left, right)
+
+
 def binary(machine: Machine, op: ast.operator, left: Value, right: Value) -> Value:
     kind = type(op)
     if kind in _ARITHMETIC and (_has_sequence(left) or _has_sequence(right)):
@@ -277,7 +286,7 @@ def other(machine: Machine, node: ast.expr) -> Value:
 
 EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
     ast.Attribute: _attribute,
-    ast.BinOp: lambda m, node: binary(m, node.op, m.evaluate(node.left), m.evaluate(node.right)),
+    ast.BinOp: _operation,
     ast.BoolOp: _boolean,
     ast.Call: calls.call,
     ast.Compare: _compare,

@@ -77,6 +77,13 @@ class Interpreter(Machine):
             value = self.evaluate(node.value)
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 self.assign(target, value)
+                self._note_names(target, node.value)
+
+    def _note_names(self, target: ast.expr, value: ast.expr) -> None:
+        if type(value) is ast.Subscript:
+            self.trace.names[value] = last_name(target)
+        elif type(value) is ast.Tuple and type(target) is ast.Tuple:
+            self.trace.names.update(zip(value.elts, map(last_name, target.elts), strict=False))
 
     def _update(self, node: ast.AugAssign) -> None:
         target = node.target

@@ -163,6 +163,10 @@ class Machine(abc.ABC):
                 for item in one.values:
                     self.escape(item)
 
+    def use_as_tensor(self, value: Value, node: Node) -> None:
+        if type(value) is Items and value.role == "saved" and not value.is_list:
+            self.trace.tuple_misuses.append(self.stack(node))
+
     def write(self, target: Value, stack: Stack, needs_tensor: bool, guarded: bool = False) -> None:
         if matters(target):
             self.trace.writes.append(Write(target, self.state.facts, stack, needs_tensor, guarded))

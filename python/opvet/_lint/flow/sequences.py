@@ -18,6 +18,7 @@ from opvet._lint.flow.values import (
     Value,
     alternatives,
     each,
+    is_tensor,
 )
 from opvet._lint.scopes import last_name
 
@@ -77,6 +78,7 @@ def as_kind(value: Value, *, is_list: bool) -> Items:
         return value
     else:
         items = Items(value.values, value.labels)
+        items.role, items.site = value.role, value.site
     items.is_list = is_list
     return items
 
@@ -108,6 +110,21 @@ def repeat(sequence: Value, times: Value) -> Value:
         return as_kind(result, is_list=items.is_list)
 
     return each(sequence, lambda items: each(times, lambda count: repeated(items, count)))
+
+
+def one_for_each(items: Value) -> Value:
+    """A tuple of new values, as long as `items`."""
+    if type(items) is not Items:
+        return Items([Unknown(-1)]) if is_tensor(items) else Items([Star()])
+    return Items(Star(count=v.count) if type(v) is Star else Unknown(-1) for v in items.values)
+
+
+def zipped(parts: Sequence[Value]) -> Value | None:
+    """As long as the shortest. Optional arguments may cut it further, which does no harm."""
+    fixed = [p for p in parts if not (type(p) is Items and p.role == "needs" and p.stars)]
+    if not fixed or not all(type(part) is Items and not part.stars for part in fixed):
+        return None
+    return Items(map(Items, zip(*(part.values for part in fixed), strict=False)))  # type: ignore[attr-defined]
 
 
 def length(machine: Machine, items: Value) -> Value:

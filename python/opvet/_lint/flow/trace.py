@@ -1,5 +1,6 @@
 """What was seen while following one method. The rules read these records."""
 
+import ast
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -56,6 +57,8 @@ class Trace:
     unpacks: list[Unpack] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
     rereads: list[Reread] = field(default_factory=list)
+    names: dict[ast.AST, str] = field(default_factory=dict)  # That subscripts are assigned to.
+    tuple_misuses: list[Stack] = field(default_factory=list)  # saved_tensors taken for a tensor.
     attribute_reads: dict[str, Stack] = field(default_factory=dict)
 
 

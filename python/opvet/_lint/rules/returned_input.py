@@ -16,7 +16,7 @@ def check(subject: Subject) -> Iterator[Fault]:
     for value, facts, site in subject.results:
         for result in value.values if type(value) is Items else [value]:
             for one, _ in cases(result, facts):
-                if not isinstance(one, Unknown) or not one.memory.tensor:
+                if not isinstance(one, Unknown) or not (one.tensor or one.memory.tensor):
                     continue
                 if name := subject.inputs.get(one.memory):
                     what = f"its input `{name}`" if one is one.memory else f"a view of `{name}`"

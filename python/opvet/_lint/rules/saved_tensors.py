@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from opvet._lint.flow.facts import Facts, cases, truth
-from opvet._lint.flow.trace import Lookup, Unpack
-from opvet._lint.flow.values import Items
+from opvet._lint.flow.trace import Lookup, Trace, Unpack
+from opvet._lint.flow.values import Items, Value
 from opvet._lint.rules.fault import Fault, counted, listed
 from opvet._lint.rules.naming import is_related
 from opvet._lint.subject import Subject
@@ -15,7 +15,13 @@ CODE = "saved-tensors-mismatch"
 def check(subject: Subject) -> Iterator[Fault]:
     if subject.is_base or not subject.is_differentiable:
         return
-    reads: list[Unpack | Lookup] = [*subject.backward.unpacks, *subject.backward.lookups]
+    for stack in subject.backward.tuple_misuses[:1]:
+        notes = [("hint", "a tuple of one is unpacked with a comma: `(x,) = ctx.saved_tensors`")]
+        yield Fault(
+            CODE, "error", "the tuple saved_tensors is used as a tensor", stack, notes=notes
+        )
+    trace = subject.backward
+    reads: list[Unpack | Lookup] = [*trace.unpacks, *trace.lookups, *_indexed_unpacks(trace)]
     for read in reads:
         found = list(cases(read.value, read.facts))
         saves = [(v, facts) for v, facts in found if type(v) is Items and v.role == "saved"]
@@ -32,6 +38,17 @@ def check(subject: Subject) -> Iterator[Fault]:
             if all(moved) and (site := saves[0][0].site):
                 message = f"{listed(moved[0])} are unpacked in another order than they were saved"
                 yield Fault(CODE, "warning", message, read.stack, notes=[("saved", site)])
+
+
+def _indexed_unpacks(trace: Trace) -> list[Unpack]:
+    """`x = saved[0]; w = saved[1]` as one unpacking."""
+    found: dict[Value, Unpack] = {}
+    for items, position, facts, stack in trace.lookups:
+        name = trace.names.get(stack[0].node)
+        if name and type(items) is Items and not items.stars and 0 <= position < items.least:
+            unpack = found.setdefault(items, Unpack(items, [""] * items.least, False, facts, stack))
+            unpack.names[position] = name
+    return list(found.values())
 
 
 def _fits(items: Items, read: Unpack | Lookup) -> bool:

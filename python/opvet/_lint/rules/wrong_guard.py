@@ -3,47 +3,53 @@
 from collections.abc import Iterator
 
 from opvet._lint.flow.facts import Facts, cases, combine
-from opvet._lint.flow.values import NEEDS, Const, Items, Value
+from opvet._lint.flow.values import NEEDS, Const, Items
 from opvet._lint.rules.fault import Fault
 from opvet._lint.subject import Subject
 
 
 def check(subject: Subject) -> Iterator[Fault]:
-    paths = [(p.value, p) for p in subject.gradients if type(p.value) is Items]
-    if subject.signature is None or len(paths) < len(subject.gradients):
+    paths = subject.gradients
+    if subject.signature is None or any(type(path.value) is not Items for path in paths):
         return
-    if not any(_tests_needs(items) or any(map(_tests_needs, p.facts)) for items, p in paths):
+    if not any(value.sources & NEEDS for path in paths for value in (path.value, *path.facts)):
         return
     names, needs = subject.signature.names, subject.needs
-
-    def is_computed(position: int, wanted: Facts) -> bool:
-        for items, path in paths:
-            if (facts := combine(wanted, path.facts)) is None:
-                continue
-            if position >= items.leading:
-                if items.stars:
-                    return True
-            elif any(type(v) is not Const for v, _ in cases(items.values[position], facts)):
-                return True
-        return False
-
     for position, name in enumerate(names):
         alone: Facts = {need: need is needs[position] for need in needs}
-        if is_computed(position, alone) or not is_computed(position, dict.fromkeys(needs, True)):
+        if (is_alone := _is_computed(subject, position, alone)) is None:
             continue
-        guards = (i for i, need in enumerate(needs) if is_computed(position, alone | {need: True}))
-        if (other := next(guards, None)) is not None:
-            message = (
-                f"the gradient of `{name}` is None unless `{names[other]}` requires grad: it is "
-                f"guarded by needs_input_grad[{other}], not [{position}]"
-            )
-            lookups = [read for read in subject.backward.lookups if read.position == other]
-            tests = [
-                read.stack[0] for read in lookups if getattr(read.value, "role", "") == "needs"
-            ]
-            sites = [*tests[-1:], paths[-1][1].site]
-            yield Fault("wrong-gradient-guard", "warning", message, sites, name)
+        if _is_computed(subject, position, dict.fromkeys(needs, True)) != (not is_alone):
+            continue
+        for other, need in enumerate(needs):
+            if _is_computed(subject, position, alone | {need: True}) == (not is_alone):
+                yield _fault(subject, name, other, is_alone)
+                break
 
 
-def _tests_needs(value: Value) -> bool:
-    return bool(value.sources & NEEDS)
+def _is_computed(subject: Subject, position: int, wanted: Facts) -> bool | None:
+    """On any path. None if that is not known, or if backward then raises, which is a refusal."""
+    verdicts = set[bool | None]()
+    for items, path_facts, _ in subject.gradients:
+        assert type(items) is Items
+        if (facts := combine(wanted, path_facts)) is None:
+            continue
+        if position < items.leading:
+            verdicts |= {type(v) is not Const for v, _ in cases(items.values[position], facts)}
+        else:
+            verdicts.add(None if items.stars else False)
+    return True if True in verdicts else False if verdicts == {False} else None
+
+
+def _fault(subject: Subject, name: str, other: int, is_computed_alone: bool) -> Fault:
+    assert subject.signature
+    condition = f"`{subject.signature.names[other]}` requires grad"
+    reason = f"if {condition} too" if is_computed_alone else f"unless {condition}"
+    tests = [
+        read.stack[0]
+        for read in subject.backward.lookups
+        if read.position == other and type(read.value) is Items and read.value.role == "needs"
+    ]
+    sites = [*tests[-1:], subject.gradients[-1].site]
+    message = f"the gradient of `{name}` is None {reason}"
+    return Fault("wrong-gradient-guard", "warning", message, sites, name)
