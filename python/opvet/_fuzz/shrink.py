@@ -1,5 +1,6 @@
 """Shrinks a failure. Hypothesis proposes, and this decides what is worth running."""
 
+import contextlib
 import dataclasses
 import re
 from collections import Counter
@@ -19,6 +20,8 @@ _CRASH_RUNS, _HANG_RUNS = 7, 20
 _PROPOSALS = 1000
 # A feature is worth more than the line or two that it takes: features tell causes apart.
 _CHARACTERS_PER_FEATURE = 200
+# Flags and families that make a run several times slower. Each is tried away before all else.
+_COSTLY = ("strict", "dynamic", "cond", "decompose", "reload")
 
 
 class Shrinker:
@@ -30,10 +33,27 @@ class Shrinker:
         self.best = dataclasses.replace(failure, script=self._script(failure.program))
         self._answers = {self.best.script.text: True}
         self._sound: list[Counter[str]] = []  # The lines of each script that passed.
+        self._spared: set[str] = set()
         self._runs, self._proposals = _RUNS, _PROPOSALS
 
     def run(self, generator: Generator) -> None:
-        generator.shrink(self._original.index, self._fails)
+        with contextlib.suppress(Stop):
+            for name in _COSTLY:
+                self._spared.add(name)
+                if not self._fails(self._original.program):
+                    self._spared.remove(name)
+            generator.shrink(self._original.index, self._fails)
+
+    def _adapted(self, program: Program) -> Program:
+        """What was learnt before Hypothesis started holds for all that it proposes."""
+        return dataclasses.replace(
+            program,
+            families=program.families - self._spared,
+            strict=program.strict and "strict" not in self._spared,
+            decompose=program.decompose and "decompose" not in self._spared,
+            reload=program.reload and "reload" not in self._spared,
+            stand_in=self._original.program.stand_in,
+        )
 
     def _script(self, program: Program) -> Script:
         return self._rig.script(
@@ -44,7 +64,7 @@ class Shrinker:
         self._proposals -= 1
         if min(self._runs, self._proposals) <= 0 or self._out_of_time():
             raise Stop
-        program = dataclasses.replace(program, stand_in=self._original.program.stand_in)
+        program = self._adapted(program)
         script = self._script(program)
         if script.text not in self._answers:
             self._answers[script.text] = self._is_promising(script) and self._try(program)
