@@ -74,6 +74,11 @@ def test_the_first_call_is_checked_with_the_values_that_it_had(run):
     assert "test_replay.py:" in call
 
 
+def test_a_deliberate_gradient_is_told_how_to_be_waived_here(run):
+    (finding,) = run(lambda: scaling(1, torch.sign).apply(randn(4, 3))).findings
+    assert 'operator = "Scale"}] in [tool.opvet]' in dict(finding.notes)["hint"]
+
+
 def test_a_better_call_takes_the_place_of_the_first(run):
     def at_most_six(x):
         assert x.numel() <= 6
@@ -157,7 +162,7 @@ def test_autocast_is_restored_and_an_override_of_apply_does_not_run_twice(run):
         @staticmethod
         def forward(ctx, x, weight):
             ctx.save_for_backward(x, weight)
-            return x @ weight
+            return x.mm(weight)
 
         @staticmethod
         def backward(ctx, gradient):

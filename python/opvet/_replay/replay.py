@@ -53,7 +53,7 @@ def replay(kept: Kept, on_start: Callable[[str, Location | None], None]) -> Repo
     # Under autocast, PyTorch's own operators too compute a gradient in the narrow dtype.
     usual = ("gradient-dtype", "warning") if kept.autocast else None
     findings = [
-        with_note(finding, "call", call)
+        with_note(_reworded(finding), "call", call)
         for finding in report.findings
         if (finding.code, finding.severity) != usual
     ]
@@ -93,6 +93,14 @@ def _raises_on_the_example(finding: Finding) -> bool:
         and "raised" in dict(finding.notes)
         and "when" not in dict(finding.notes)
     )
+
+
+def _reworded(finding: Finding) -> Finding:
+    """Here the user has no call of `check` to give `ignore` to."""
+    argument = f'with ignore=["{finding.code}"]'
+    entry = f'with ignore = [{{code = "{finding.code}", operator = "{finding.subject}"}}]'
+    notes = [(k, text.replace(argument, f"{entry} in [tool.opvet]")) for k, text in finding.notes]
+    return dataclasses.replace(finding, notes=tuple(notes))
 
 
 def _subject(kept: Kept, differentiable: bool) -> Subject:

@@ -93,6 +93,7 @@ class _Explorer:
         self._origin, self._dimensions = origin, dimensions
         self._accepted: set[frozenset[Axis]] = set()
         self._refused: list[Group] = []  # The parts that cannot take just any size.
+        self._bounds: set[Group] = set()  # Those of them that may only be the smaller.
         self._usual = costs.measured(origin, origin.sample) or Cost(0, 0)
 
     @property
@@ -165,7 +166,17 @@ class _Explorer:
                 found.append(part)
             else:
                 self._refused.append(Group(group.size, part, whole=False))
-        return found
+        return [part for part in found if not self._is_lax_tie(group, part)]
+
+    def _is_lax_tie(self, group: Group, part: frozenset[Axis]) -> bool:
+        """Whether `part` may outgrow the other tensors, and they may not outgrow it.
+
+        That is one dimension with half a check, as when gather takes more rows than it has labels.
+        """
+        rest = Group(group.size, group.axes - part, whole=False)
+        if group.whole and dict(part).keys().isdisjoint(dict(rest.axes)) and rest in self._refused:
+            self._bounds.add(rest)
+        return rest in self._bounds
 
     def ratios(self, resize: Callable[[int], int]) -> Iterator[Variation]:
         """A part that is tied to the rest may still be a multiple, as grouped heads are, or one."""
@@ -176,7 +187,11 @@ class _Explorer:
             size = resize(part.size)
             targets = dict.fromkeys(part.axes, size)
             growth = self._growth(targets)
-            if size == part.size or (size == 1 and first in dict(part.axes)):
+            if (
+                part in self._bounds
+                or size == part.size
+                or (size == 1 and first in dict(part.axes))
+            ):
                 continue
             if any(part.axes >= smaller for smaller in done) or not self._origin.affords(
                 4 * growth
