@@ -22,6 +22,8 @@ from opvet._fuzz.script import write
 from opvet._report.triage import Triage
 
 _STAGE = "unflatten"
+# Known faults are not shrunk, so the rate is that of a run that finds little.
+_KNOWN = Path(__file__).parents[2] / "tests/fuzz/known_findings.json"
 _PARTS = 4
 _PROGRAMS_PER_LINE = 100
 # Fields of /proc/PID/stat, counted from the one after the name.
@@ -83,10 +85,12 @@ def main() -> None:
             stages=(_STAGE,),
             timeout=900,
         )
-        campaign = Campaign(plan, Triage("fuzz", start=Path(folder)))
+        campaign = Campaign(plan, Triage("fuzz", _KNOWN, start=Path(folder)))
         campaign.run(meter.read)
         generating = _generator_seconds(plan)
         print(campaign.report())
+        for cause in campaign.causes:
+            print(f"\n{cause.path.read_text()}")
     if campaign.compared < plan.programs:
         raise SystemExit("some programs were not compared with eager, so the rate means nothing")
 

@@ -1,0 +1,35 @@
+# module: missing keys, on torch 2.13.0+cpu.
+# This script exits with a non-zero status while the fault is there.
+import torch
+from torch import nn
+
+
+class M1(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("buf", torch.rand(4, 4))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.m1 = M1()
+        self.register_buffer("buf", self.m1.buf)
+
+    def forward(self, x):
+        x = x.lerp(self.buf, 0.25)
+        return x
+
+
+def inputs(call):
+    torch.manual_seed(call + 1)
+    return (torch.rand(4, 4),), {}
+
+
+ep = torch.export.export(Model(), *inputs(0), strict=True)
+staged = ep.module()
+ours = {key for key in staged.state_dict() if "@" not in key}
+theirs = set(Model().state_dict())
+assert ours >= theirs, f"state_dict lacks {sorted(theirs - ours)}"
+assert ours <= theirs, f"state_dict gained {sorted(ours - theirs)}"
