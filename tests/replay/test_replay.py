@@ -22,7 +22,8 @@ def run(tmp_path):
     def run(program, budget=1 << 20, no_replay=()):
         journal = Journal(tmp_path, "test")
         journal.file.unlink(missing_ok=True)
-        monitor = Monitor(Settings("custom", budget, list(no_replay)), journal, pytest.fail)
+        settings = Settings("custom", budget, list(no_replay))
+        monitor = Monitor(settings, journal, pytest.fail, tmp_path)
         with contextlib.closing(monitor):
             with monitor.watching():
                 program()
@@ -178,8 +179,47 @@ def test_autocast_is_restored_and_an_override_of_apply_does_not_run_twice(run):
 
 
 def test_the_calls_of_the_programs_own_check_are_not_kept(run):
-    report = run(lambda: opvet.check(scaling(3), (randn(3),), only=["alias"], vary=False))
-    assert report.ok and [result.check for result in report.results] == ["watch"]
+    report = run(lambda: opvet.check(scaling(2), (randn(4, 3),)))
+    assert codes(report) == [] and [r.check for r in report.results if r.subject == "Scale"] == [
+        "watch"
+    ]
+
+
+def test_modes_that_are_still_on_do_not_reach_the_replay(run):
+    with contextlib.ExitStack() as left_on:
+
+        def program():
+            scaling(2, lambda x: x @ (2 * torch.eye(x.shape[-1]))).apply(randn(4, 3))
+            left_on.enter_context(torch.autocast("cpu"))
+            modes.append(left_on.enter_context(opvet.SchemaCheckMode()))
+
+        modes = []
+        report = run(program)
+        assert torch.is_autocast_enabled("cpu")
+    assert codes(report) == [] and result(report, "gradient").startswith("passed")
+    assert modes[0].ops == []
+
+
+def test_an_operator_that_is_unregistered_is_not_called_and_its_successor_is(run):
+    libraries = []
+
+    def call_new(kernel):
+        libraries.append(library := torch.library.Library("opvet_replay", "FRAGMENT"))
+        library.define("op(Tensor x) -> Tensor")
+        library.impl("op", kernel, "CPU")
+        torch.ops.opvet_replay.op(randn(4, 3, grad=False))
+
+    def once():
+        call_new(torch.neg)
+        libraries.pop()._destroy()
+
+    def twice():
+        once()
+        call_new(lambda x: x.as_strided(x.shape, torch.empty(x.shape).stride()).neg())
+
+    assert result(run(once), "replay") == "skipped: the program has unregistered it"
+    assert ("error", "layout-mismatch") in codes(run(twice))
+    libraries.pop()._destroy()
 
 
 def test_a_replay_leaves_no_output_and_no_other_random_state(run, capfd):

@@ -135,6 +135,26 @@ def test_an_interrupt_is_followed_by_the_replay_and_a_second_one_ends_that(pytho
     assert "interrupted at a.py:6, while it was running Slow.forward" in out
 
 
+def test_a_spawned_child_is_watched_and_replayed(python):
+    source = """
+        import multiprocessing
+
+        def work():
+            from kernels import steep, writes, x
+            writes(steep(x))
+
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=work)
+            child.start()
+            child.join()
+            assert child.exitcode == 0
+    """
+    done = python(*RUN, "--format", "json", "a.py", a_py=source, kernels_py=KERNELS)
+    report = json.loads(done.stdout)
+    assert done.returncode == 1 and not report["incomplete"], done.stderr
+    assert found(report) == {("undeclared-mutation", "Writes"), ("gradient-mismatch", "Steep")}
+
+
 DISTRIBUTED = """
     import os, pathlib, time
     import torch.distributed as dist

@@ -1,15 +1,14 @@
 """`opvet run`: an unchanged program under the watch, and then its first calls through `check`."""
 
 import argparse
-import dataclasses
 import os
 import shlex
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from opvet._cli import reporting
 from opvet._model.errors import OpvetError
-from opvet._model.result import Result
 from opvet._replay import account, ranks, settings, supervisor
 from opvet._replay.journal import MAIN, Journal
 from opvet._replay.settings import Settings
@@ -43,16 +42,18 @@ def run(options: argparse.Namespace) -> int:
     chosen = Settings(options.ops, options.budget, options.no_replay)
     with tempfile.TemporaryDirectory(prefix="opvet-") as folder:
         status = supervisor.supervise(argv, options.is_module, chosen, Path(folder))
-        seen, status = _account(Journal(Path(folder), MAIN), status)
+        seen, status = _account(Path(folder), status)
 
-    report = dataclasses.replace(triage.sift(seen.report()), strict=options.strict)
+    report = replace(triage.sift(seen.report()), strict=options.strict)
     # Another rank may find what this one does not.
     for subject in seen.checked if rank is None and not report.incomplete else ():
         triage.examined(subject)
+    table = account.table(report)
     if rank is not None:
-        own = Result(f"rank {rank}", "watch", "failed" if status else "passed", shlex.join(name))
-        report.results.insert(0, own)
-    verdict = reporter.finish(report, table=None if options.verbose else account.table(report))
+        table = f"rank {rank}:\n{table}"
+        findings = [replace(f, notes=(("rank", str(rank)), *f.notes)) for f in report.findings]
+        report = replace(report, findings=findings)
+    verdict = reporter.finish(report, table=None if options.verbose else table)
     if verdict and not status:
         peers.wait()
     return status or verdict
@@ -67,10 +68,10 @@ def _require_program(argv: list[str], is_module: bool) -> None:
         raise OpvetError(f"cannot run {argv[0]}: {cause}{hint}")
 
 
-def _account(journal: Journal, status: int) -> tuple[account.Account, int]:
+def _account(folder: Path, status: int) -> tuple[account.Account, int]:
     """With the exit status that the program is answerable for."""
-    contents = journal.read()
-    state, seen = contents.state, account.Account(contents.records)
+    journal = Journal(folder, MAIN)
+    state, seen = journal.read().state, account.Account.of(folder)
     if state.error:
         raise OpvetError(state.error)
     if state.stopped:

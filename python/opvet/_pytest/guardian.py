@@ -23,7 +23,7 @@ def main() -> None:
 
 def _report(folder: Path, choices: Choices) -> None:
     triage = choices.triage()
-    seen = account.Account(r for journal in Journal.all_in(folder) for r in journal.read().records)
+    seen = account.Account.of(folder)
     seen.add_death(Journal(folder, MAIN), None)
     report = triage.conclude(dataclasses.replace(triage.sift(seen.report()), strict=choices.strict))
     print(flush=True)  # pytest was in the middle of a line.

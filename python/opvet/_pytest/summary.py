@@ -83,13 +83,13 @@ class Summary:
             self._guardian.communicate(b".")
 
     def _account(self, interrupted: bool) -> account.Account:
-        journals = {journal: journal.read() for journal in Journal.all_in(self.folder)}
-        seen = account.Account(r for contents in journals.values() for r in contents.records)
-        for journal, contents in journals.items():
-            if contents.state.error:
-                seen.incomplete.append(contents.state.error)
-            elif interrupted:
-                seen.incomplete.append(f"pytest was interrupted in {contents.state.test}")
-            elif not contents.state.done:
+        seen = account.Account.of(self.folder)
+        for journal in Journal.all_in(self.folder):
+            state = journal.read().state
+            if journal.is_of_child or state.error:
+                continue
+            if interrupted:
+                seen.incomplete.append(f"pytest was interrupted in {state.test}")
+            elif not state.done:
                 seen.add_death(journal, None)
         return seen

@@ -12,6 +12,7 @@ import pytest
 
 from opvet._model.errors import OpvetError
 from opvet._pytest.choices import Choices
+from opvet._replay import children
 from opvet._replay.account import Account
 from opvet._replay.journal import MAIN, Journal
 from opvet._replay.monitor import Monitor
@@ -31,7 +32,8 @@ class Watcher:
         self._journal = Journal(self._folder, name)
         given = config.option
         settings = Settings(given.opvet_ops, given.opvet_budget, given.opvet_no_replay)
-        self._monitor = Monitor(settings, self._journal, _give_up)
+        self._orders = children.Orders(settings, self._folder, config.invocation_params.dir)
+        self._monitor = Monitor(settings, self._journal, _give_up, self._orders.home)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_collection(self) -> Generator[None, Any, Any]:
@@ -83,9 +85,12 @@ class Watcher:
     @contextlib.contextmanager
     def _watched(self, item: pytest.Item | None = None, replay: bool = True) -> Iterator[None]:
         __tracebackhide__ = True
-        exempt = item is not None and item.get_closest_marker("no_opvet") is not None
+        if item and item.get_closest_marker("no_opvet"):
+            yield
+            return
+        orders = dataclasses.replace(self._orders, test=item.nodeid if item else _COLLECTION)
         try:
-            with contextlib.nullcontext() if exempt else self._monitor.watching():
+            with self._monitor.watching(), children.watched(orders):
                 yield
         except (KeyboardInterrupt, pytest.exit.Exception):
             replay = False

@@ -4,12 +4,13 @@ import dataclasses
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from pathlib import Path
 
 from opvet._hooks import running
 from opvet._model.finding import Finding
 from opvet._model.result import Result
 from opvet._replay import whereabouts
-from opvet._replay.journal import Journal, Record, Replay, Watched
+from opvet._replay.journal import Journal, Record, Replay, State, Watched
 from opvet._report.report import Report
 from opvet._watch.totals import Totals
 
@@ -32,6 +33,11 @@ class Account:
         self._replays = [record for record in records if isinstance(record, Replay)]
         self._crashes: list[tuple[Finding, str]] = []
         self.incomplete = [f"{r.name}: {r.detail}" for r in self._replays if r.stage == "failed"]
+        self.incomplete += [r.error for r in records if isinstance(r, State) and r.error]
+
+    @classmethod
+    def of(cls, folder: Path) -> "Account":
+        return cls(r for journal in Journal.all_in(folder) for r in journal.read().records)
 
     @property
     def checked(self) -> set[str]:

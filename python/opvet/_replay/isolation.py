@@ -1,4 +1,4 @@
-"""Keeps a replay from reaching the program's output, or its other processes."""
+"""Keeps a replay apart from the program's modes, its output and its other processes."""
 
 import contextlib
 import ctypes
@@ -18,11 +18,30 @@ _STDOUT = 1
 _COLLECTIVES = "c10d"
 
 
+def autocasts() -> dict[str, torch.dtype]:
+    """By the kind of device for which it is on."""
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps"))
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    """Suspends what the program has left on, or a fixture holds open: it would upset a check."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.autograd.set_detect_anomaly(False))
+        undo.enter_context(_torch_private.disable_modes())
+        for kind in autocasts():
+            undo.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
 @contextlib.contextmanager
 def silence() -> Iterator[None]:
     """An operator that prints would do so hundreds of times. stderr stays, for a crash's sake."""
     flush_c = partial(ctypes.CDLL(None).fflush, None)
     flush_c()
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # It is None, or closed.
+        sys.stdout.flush()
     with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
         saved = os.dup(_STDOUT)
         os.dup2(nowhere.fileno(), _STDOUT)

@@ -7,6 +7,7 @@ it is written, and a later one of the same type and key takes its place.
 import contextlib
 import io
 import pickle
+import uuid
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from opvet._report.report import Report
 from opvet._watch.totals import Totals
 
 MAIN = "main"  # The name of the journal of the process that the user started.
+_CHILD = "child-"
 _SUFFIX = ".journal"
 
 
@@ -68,6 +70,12 @@ class Journal:
     def __init__(self, folder: Path, name: str) -> None:
         self.file = folder / f"{name}{_SUFFIX}"
         self.board = folder / f"{name}.running"  # See opvet._hooks.running.
+        # The program answers for how a child of its own ends: a pool kills its workers.
+        self.is_of_child = name.startswith(_CHILD)
+
+    @classmethod
+    def of_child(cls, folder: Path) -> "Journal":
+        return cls(folder, f"{_CHILD}{uuid.uuid4().hex}")
 
     @classmethod
     def all_in(cls, folder: Path) -> list["Journal"]:
@@ -76,7 +84,8 @@ class Journal:
 
     def write(self, record: Record) -> None:
         # Opened each time, since a program may close descriptors that are not its own.
-        with self.file.open("ab", buffering=0) as file:
+        # The folder is gone if a child outlives the report.
+        with contextlib.suppress(FileNotFoundError), self.file.open("ab", buffering=0) as file:
             file.write(pickle.dumps(record))
 
     def read(self) -> "Contents":

@@ -12,6 +12,7 @@ import torch
 from opvet._checks import runner
 from opvet._hooks import tree
 from opvet._model.finding import Location
+from opvet._replay.isolation import autocasts
 from opvet._replay.settings import Settings
 from opvet._replay.stash import Stash, Unfit
 from opvet._watch.call_site import call_site
@@ -55,6 +56,7 @@ class Keeper:
         self._settings, self._calls_of, self._on_change = settings, calls_of, on_change
         self._lock = threading.RLock()
         self._kept: dict[Hashable, Kept] = {}
+        self._overloads: dict[Hashable, Any] = {}
         self._offers: dict[Hashable, int] = {}
         self._declined: dict[Hashable, str] = {}
         self._settled: set[Hashable] = set()
@@ -71,6 +73,11 @@ class Keeper:
                 self._decline(key, call.name, why)
                 self._settled.add(key)
                 return True
+            # Tests define one name again and again, each time with another kernel.
+            if call.kind == "operator" and self._overloads.setdefault(key, call.fn) is not call.fn:
+                self._overloads[key] = call.fn
+                for history in (self._kept, self._checked, self._offers):
+                    history.pop(key, None)
             self._offers[key] = self._offers.get(key, 0) + 1
             return self._consider(key, call) or self._offers[key] >= _MOST_OFFERS
 
@@ -115,7 +122,7 @@ class Keeper:
             return False
         calls = self._calls_of(call.name)
         self._kept[key] = Kept(
-            key, call.name, call.fn, stash, differentiable, _autocast(), call_site(), merit, calls
+            key, call.name, call.fn, stash, differentiable, autocasts(), call_site(), merit, calls
         )
         if not held:
             self._on_change(key, call.name, None)
@@ -135,11 +142,3 @@ def _key_of_function(cls: type) -> Hashable:
 def _made_by_check() -> bool:
     """A program that calls opvet.check has chosen its options, and a variation is no example."""
     return any(frame.f_globals is vars(runner) for frame, _ in traceback.walk_stack(None))
-
-
-def _autocast() -> dict[str, torch.dtype]:
-    return {
-        kind: torch.get_autocast_dtype(kind)
-        for kind in ("cpu", "cuda", "xpu", "mps")
-        if torch.is_autocast_enabled(kind)
-    }

@@ -26,13 +26,18 @@ class Monitor:
 
     Args:
         on_error: Called if no watch can be opened, as when the extension does not build.
+        home: The folder from which the findings give their paths.
     """
 
     def __init__(
-        self, settings: Settings, journal: Journal, on_error: Callable[[OpvetError], None]
+        self,
+        settings: Settings,
+        journal: Journal,
+        on_error: Callable[[OpvetError], None],
+        home: Path,
     ) -> None:
         self._settings, self._journal, self._on_error = settings, journal, on_error
-        self._pid, self._start = os.getpid(), Path.cwd()
+        self._pid, self._home = os.getpid(), home
         self._for_good = contextlib.ExitStack()
         self._keeper: Keeper | None = None
         self._session: Session | None = None
@@ -62,7 +67,7 @@ class Monitor:
 
     def replay(self, on_start: Callable[[str], None] = lambda name: None) -> None:
         """Checks the calls that have been kept, and lets go of them. No watch may be open."""
-        while self._keeper and (kept := self._keeper.take()):
+        while self._keeper and not self.forked and (kept := self._keeper.take()):
             if self._replay(kept, on_start):
                 self._keeper.checked(kept)
 
@@ -100,7 +105,7 @@ class Monitor:
         from opvet._replay.keeper import Keeper
 
         self._for_good.enter_context(running.shown_in(self._journal.board))
-        self._for_good.enter_context(sources.shortened_from(self._start))
+        self._for_good.enter_context(sources.shortened_from(self._home))
         self._for_good.enter_context(functions.installed())
         self._keeper = Keeper(self._settings, self._calls_of, self._on_kept)
         return self._keeper

@@ -20,7 +20,7 @@ from types import TracebackType
 
 from opvet._model.errors import OpvetError
 from opvet._model.finding import printable
-from opvet._replay import whereabouts
+from opvet._replay import children, whereabouts
 from opvet._replay.journal import MAIN, Journal
 from opvet._replay.monitor import Monitor
 from opvet._replay.settings import Settings
@@ -36,9 +36,9 @@ def main() -> None:
     orders = json.loads(sys.argv[1])
     sys.argv = sys.argv[2:]
     faulthandler.enable(_STDERR)
-    journal = Journal(Path(orders["folder"]), MAIN)
-    monitor = Monitor(Settings(**orders["settings"]), journal, on_error=_give_up)
-    with monitor.watching():
+    settings, folder, home = Settings(**orders["settings"]), Path(orders["folder"]), Path.cwd()
+    monitor = Monitor(settings, Journal(folder, MAIN), _give_up, home)
+    with monitor.watching(), children.watched(children.Orders(settings, folder, home)):
         ending = _ending_of_program(orders["module"], monitor)
         monitor.note(status=_status(ending))
     if not monitor.forked:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opvet import _torch_private
 from opvet._checks import runner
 from opvet._checks.trial import with_note
 from opvet._model.errors import ExampleRejected
@@ -20,6 +21,7 @@ from opvet._report.report import Report
 from opvet._subject.sample import describe
 from opvet._subject.subject import Subject
 from opvet._vary.kinds import KINDS
+from opvet._watch.first_calls import overload_named
 
 COMMUNICATES = "it communicates between processes"
 _OPTIONS = runner.Options(
@@ -34,7 +36,10 @@ class Declined(Exception):
 
 def replay(kept: Kept, on_start: Callable[[str, Location | None], None]) -> Report:
     """`on_start` hears of the arguments and the definition before the operator runs."""
+    if not isinstance(kept.fn, type) and not _is_registered(kept):
+        raise Declined("the program has unregistered it")
     with (
+        isolation.no_modes(),
         isolation.silence(),
         isolation.no_communication() as attempts,
         warnings.catch_warnings(
@@ -58,6 +63,11 @@ def replay(kept: Kept, on_start: Callable[[str, Location | None], None]) -> Repo
         if (finding.code, finding.severity) != usual
     ]
     return dataclasses.replace(report, findings=findings)
+
+
+def _is_registered(kept: Kept) -> bool:
+    """An operator whose Library has been destroyed points to freed memory."""
+    return bool(_torch_private.has_kernel(kept.name)) and overload_named(kept.name) is kept.fn
 
 
 def _check(kept: Kept, subject: Subject) -> Report:

@@ -26,6 +26,12 @@ class FirstCall:
 OnFirstCall = Callable[[FirstCall], bool]
 
 
+def overload_named(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
 class Offers:
     def __init__(self, callback: OnFirstCall, on_failure: Callable[[str, str], None]) -> None:
         self._callback, self._on_failure = callback, on_failure
@@ -35,9 +41,7 @@ class Offers:
     @uncompiled.all_frames
     def operator(self, name: str, values: list[Any]) -> bool:
         """The extension remembers which operators are done with."""
-        namespace, _, rest = name.partition("::")
-        packet, _, overload = rest.partition(".")
-        fn = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+        fn = overload_named(name)
         pairs = list(zip(_torch_private.attribute(fn, "_schema").arguments, values, strict=True))
         args = tuple(value for argument, value in pairs if not argument.kwarg_only)
         kwargs = {argument.name: value for argument, value in pairs if argument.kwarg_only}
