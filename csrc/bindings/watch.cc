@@ -112,8 +112,6 @@ void BindWatch(py::module_& m) {
     return call();
   });
   m.def("show_running_on", &Running::ShowOn);
-  m.attr("RUNNING_ROWS") = Running::kRows;
-  m.attr("RUNNING_ROW_BYTES") = Running::kRowBytes;
 }
 
 }  // namespace opvet

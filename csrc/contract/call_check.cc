@@ -4,6 +4,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 
 #include "csrc/contract/capture.h"
@@ -34,7 +35,15 @@ bool Unchanged(const at::Tensor& piece, const Fingerprint& before) {
   return Fingerprint::Of(piece) == before;
 }
 
-bool InCapture(const Pieces& pieces) {
+// Zero for anything but one block of host memory.
+size_t DenseBytesOnHost(c10::ArrayRef<at::Tensor> pieces) {
+  if (pieces.size() != 1 || !pieces[0].is_cpu() || !pieces[0].is_non_overlapping_and_dense()) {
+    return 0;
+  }
+  return pieces[0].numel() * pieces[0].element_size();
+}
+
+bool InCapture(c10::ArrayRef<at::Tensor> pieces) {
   return !pieces.empty() && pieces[0].is_cuda() && IsCapturing(pieces[0].device());
 }
 
@@ -55,11 +64,16 @@ CallCheck::CallCheck(Operands arguments, const Contract* skip_writable_of)
     : arguments_(std::move(arguments)),
       only_views_(skip_writable_of && skip_writable_of->only_views) {
   for (const Operand& argument : arguments_) {
-    const Pieces pieces = PiecesOf(argument.tensor);
-    State& state = before_.emplace_back(pieces);
+    const BorrowedPieces pieces(argument.tensor);
+    State& state = before_.emplace_back(*pieces);
     const bool skip = skip_writable_of && At(skip_writable_of->arguments, argument).writable;
-    if (skip || only_views_ || !state.footprint.InsideStorage() || InCapture(pieces)) continue;
-    for (const at::Tensor& piece : pieces) state.fingerprints.push_back(FingerprintOf(piece));
+    if (skip || only_views_ || !state.footprint.InsideStorage() || InCapture(*pieces)) continue;
+    if (const size_t bytes = DenseBytesOnHost(*pieces); 0 < bytes && bytes <= kMostCopiedBytes) {
+      const auto* data = static_cast<const std::byte*>((*pieces)[0].const_data_ptr());
+      state.copy.append(data, data + bytes);
+      continue;
+    }
+    for (const at::Tensor& piece : *pieces) state.fingerprints.push_back(FingerprintOf(piece));
   }
 }
 
@@ -72,11 +86,15 @@ Effects CallCheck::Finish(const Contract& contract, const Operands& results,
   for (size_t i = 0; i < arguments_.size(); ++i) {
     const Place place = arguments_[i].place;
     const bool writable = At(contract.arguments, arguments_[i]).writable;
-    const Pieces pieces = PiecesOf(arguments_[i].tensor);
+    const BorrowedPieces borrowed(arguments_[i].tensor);
+    const c10::ArrayRef<at::Tensor> pieces = *borrowed;
     const auto& fingerprints = before_[i].fingerprints;
     std::optional<Change> change = ChangeOfView(i, pieces, after[i]);
     if (change) {
       // The values cannot be compared, or need not be.
+    } else if (const auto& copy = before_[i].copy; !copy.empty()) {
+      const bool same = std::memcmp(copy.data(), pieces[0].const_data_ptr(), copy.size()) == 0;
+      change = same ? Change::kNone : Change::kValues;
     } else if (verdicts == Verdicts::kWait ||
                std::ranges::all_of(fingerprints, &Fingerprint::on_host)) {
       change =
@@ -106,13 +124,15 @@ Effects CallCheck::Finish(const Contract& contract, const Operands& results,
   return effects;
 }
 
-std::optional<Change> CallCheck::ChangeOfView(size_t index, const Pieces& pieces,
+std::optional<Change> CallCheck::ChangeOfView(size_t index, c10::ArrayRef<at::Tensor> pieces,
                                               const Footprint& after) const {
   const State& before = before_[index];
   if (!before.footprint.known() || !after.known()) return Change::kUnmeasured;
   if (!before.footprint.SameView(after)) return Change::kMetadata;
   if (only_views_) return Change::kNone;
-  if (before.fingerprints.empty() || InCapture(pieces)) return Change::kUnmeasured;
+  if ((before.fingerprints.empty() && before.copy.empty()) || InCapture(pieces)) {
+    return Change::kUnmeasured;
+  }
   if (!after.InsideStorage()) return Change::kMetadata;  // The call freed or shrank the storage.
   return std::nullopt;
 }
@@ -139,11 +159,11 @@ void CallCheck::FindAliases(const Contract& contract, const Footprints& after,
     const Footprint& footprint = footprints.emplace_back(result.tensor);
     const Annotation& annotation = At(contract.results, result);
     const auto add = [&](const Operand& source, bool source_is_result, bool declared) {
-      const bool sparse =
-          result.tensor.is_sparse() || result.tensor.key_set().has(c10::DispatchKey::SparseCsr);
-      declared |= contract.any_alias || (sparse && contract.sparse_results_alias);
-      effects.aliases.push_back({result.place, source.place, source_is_result, declared,
-                                 SharesVersionCounter(result.tensor, source.tensor), footprint});
+      const bool composed = !IsStrided(result.tensor) || !IsStrided(source.tensor);
+      effects.aliases.push_back(
+          {result.place, source.place, source_is_result,
+           declared || contract.any_alias || (composed && contract.shares_pieces),
+           SharesVersionCounter(result.tensor, source.tensor), footprint});
     };
 
     c10::SmallVector<size_t, 2> sources;

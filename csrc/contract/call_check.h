@@ -83,16 +83,20 @@ class CallCheck {
   void Rebind(size_t index, at::Tensor now) { arguments_[index].tensor = std::move(now); }
 
  private:
+  // Up to this size, copying a tensor and comparing is quicker than two fingerprints.
+  static constexpr size_t kMostCopiedBytes = 512;
+
   struct State {
-    explicit State(const Pieces& pieces) : footprint(pieces) {}
+    explicit State(c10::ArrayRef<at::Tensor> pieces) : footprint(pieces) {}
 
     Footprint footprint;
-    c10::SmallVector<Fingerprint, 1> fingerprints;  // One for each piece; none if unmeasured.
+    c10::SmallVector<Fingerprint, 1> fingerprints;       // One for each piece.
+    c10::SmallVector<std::byte, kMostCopiedBytes> copy;  // In their place. Unmeasured has neither.
   };
   using Footprints = c10::SmallVector<Footprint, 4>;
 
   // Null when only the values can tell.
-  std::optional<Change> ChangeOfView(size_t index, const Pieces& pieces,
+  std::optional<Change> ChangeOfView(size_t index, c10::ArrayRef<at::Tensor> pieces,
                                      const Footprint& after) const;
   bool OverlapsWritable(size_t index, const Contract& contract, const Footprints& after) const;
   void FindAliases(const Contract& contract, const Footprints& after, const Operands& results,

@@ -38,13 +38,23 @@ constexpr HiddenWrite kHiddenWrites[] = {
     {"aten::batch_norm_gather_stats", "running_"},
     {"aten::batch_norm_gather_stats_with_counts", "running_"},
     {"aten::mkldnn_rnn_layer_backward", "workspace"},
+    {"aten::_cudnn_rnn", "dropout_state"},
+    {"aten::_cudnn_rnn_backward", "dropout_state"},
     {"aten::_cudnn_rnn_backward", "reserve"},
+    {"aten::_cudnn_rnn_flatten_weight", "weight_arr"},
 };
 
 // PyTorch's operators that return an argument's memory under a schema that promises fresh memory.
 constexpr string_view kHiddenAliases[] = {
-    "aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes",
-    "aten::lift",         "aten::dequantize",
+    "aten::_unsafe_view",
+    "aten::unsafe_split",
+    "aten::unsafe_split_with_sizes",
+    "aten::lift",
+    "aten::dequantize",
+    "aten::_cudnn_rnn",
+    "aten::_cudnn_rnn_flatten_weight",
+    "inductor::_alloc_from_pool",
+    "inductor::_reinterpret_tensor",
 };
 
 string_view NamespaceOf(string_view name) { return name.substr(0, name.find("::")); }
@@ -98,7 +108,7 @@ Contract Contract::OfOperator(const c10::FunctionSchema& schema) {
     };
     contract.arguments[i].writable |= unannotated || std::ranges::any_of(kHiddenWrites, is_listed);
   }
-  contract.sparse_results_alias = name.starts_with("aten::");
+  contract.shares_pieces = name.starts_with("aten::");
   const auto is_view = [](const Annotation& result) { return !result.alias_sets.empty(); };
   contract.only_views =
       name.starts_with("aten::") &&

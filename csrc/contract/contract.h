@@ -29,11 +29,12 @@ struct Contract {
   std::vector<Annotation> results;
   // True for the ATen operators that are known to alias behind their schema's back.
   bool any_alias = false;
+  // True for ATen, whose sparse and nested tensors adopt the indices and values that they are made
+  // from. Its schemas do not annotate that.
+  bool shares_pieces = false;
   // True for ATen's views, which touch no element. Reading `x` twice for each `x[i]` would make a
   // loop over its rows quadratic.
   bool only_views = false;
-  // True for all of ATen, whose sparse results keep the indices and values that they were made of.
-  bool sparse_results_alias = false;
 
   // What the schema says, no more.
   static Contract OfSchema(const c10::FunctionSchema& schema);

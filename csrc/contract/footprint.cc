@@ -53,8 +53,8 @@ void AppendPieces(const at::Tensor& tensor, Pieces& pieces) {
   }
 }
 
-template <typename Regions, typename Relation>
-bool AnyPair(const Regions& left, const Regions& right, Relation relation) {
+template <auto relation>
+bool AnyPair(c10::ArrayRef<Region> left, c10::ArrayRef<Region> right) {
   for (const Region& a : left) {
     for (const Region& b : right) {
       if ((a.*relation)(b)) return true;
@@ -71,7 +71,17 @@ Pieces PiecesOf(const at::Tensor& tensor) {
   return pieces;
 }
 
-Footprint::Footprint(const Pieces& pieces) {
+BorrowedPieces::BorrowedPieces(const at::Tensor& tensor) {
+  if (!tensor.defined()) return;
+  if (!IsStrided(tensor)) {
+    AppendPieces(tensor, owned_);
+    view_ = owned_;
+  } else if (HasMemory(*tensor.unsafeGetTensorImpl())) {
+    view_ = tensor;
+  }
+}
+
+Footprint::Footprint(c10::ArrayRef<at::Tensor> pieces) {
   for (const at::Tensor& piece : pieces) regions_.emplace_back(piece);
 }
 
@@ -80,11 +90,11 @@ bool Footprint::InsideStorage() const {
 }
 
 bool Footprint::SharesStorage(const Footprint& other) const {
-  return AnyPair(regions_, other.regions_, &Region::SharesStorage);
+  return AnyPair<&Region::SharesStorage>(regions_, other.regions_);
 }
 
 bool Footprint::MayShareElements(const Footprint& other) const {
-  return AnyPair(regions_, other.regions_, &Region::MayShareElements);
+  return AnyPair<&Region::MayShareElements>(regions_, other.regions_);
 }
 
 bool Footprint::SameView(const Footprint& other) const {

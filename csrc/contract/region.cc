@@ -24,8 +24,9 @@ Region::Region(const at::TensorBase& tensor)
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
   int64_t span = element_size_;
+  dimensions_.resize_for_overwrite(sizes.size());
   for (size_t d = 0; d < sizes.size(); ++d) {
-    dimensions_.push_back({sizes[d], strides[d] * element_size_});
+    dimensions_[d] = {sizes[d], strides[d] * element_size_};
     span += (sizes[d] - 1) * strides[d] * element_size_;
   }
   begin_ = storage_begin_ + tensor.storage_offset() * element_size_;

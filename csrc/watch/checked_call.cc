@@ -116,7 +116,7 @@ void ForgetTransfers() {
   WithTransfers([](Transfers& transfers, Transfers& over) { over.splice(over.end(), transfers); });
 }
 
-CheckedCall::CheckedCall(Operands arguments, const Contract* contract, bool live)
+CheckedCall::CheckedCall(Operands&& arguments, const Contract* contract, bool live)
     : live_(live),
       blames_at_start_(blames),
       others_(OthersOf(arguments)),

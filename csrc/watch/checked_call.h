@@ -36,7 +36,7 @@ class CheckedCall {
   // In a `live` program, no device is waited for, and an argument is unchecked where another
   // thread, another process or a collective may have changed it. `contract` is null when it is
   // known only after the call.
-  CheckedCall(Operands arguments, const Contract* contract, bool live);
+  CheckedCall(Operands&& arguments, const Contract* contract, bool live);
 
   // With `takes_blame`, the calls around this one inherit its violations.
   Effects Finish(const Contract& contract, const Operands& results, bool takes_blame) const;

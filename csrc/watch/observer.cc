@@ -52,6 +52,8 @@ struct Registry {
   std::atomic<bool> builtin_operators = false;
 };
 
+class CallInFlight;
+
 struct ThreadState {
   // Without the lock, unless the audience has changed.
   std::shared_ptr<const Audience> CurrentAudience() {
@@ -68,6 +70,7 @@ struct ThreadState {
   std::weak_ptr<const Audience> audience;
   uint64_t version = 0;
   uint64_t collectives = 0;
+  CallInFlight* innermost = nullptr;
   int covering = 0;  // The calls in flight whose check covers the builtin operators inside them.
 };
 thread_local ThreadState this_thread;
@@ -89,7 +92,8 @@ Values ResultsOf(const at::RecordFunction& record, const OperatorInfo& op) {
 
 // A wrapper subclass or a fake tensor: the real work is done by the calls inside.
 bool IsHollow(const Operand& operand) {
-  return operand.tensor.key_set().has(c10::DispatchKey::Python) && PiecesOf(operand.tensor).empty();
+  return operand.tensor.key_set().has(c10::DispatchKey::Python) &&
+         !Footprint(operand.tensor).known();
 }
 
 // Whether the call is no real one: torch.compile traces with fake tensors, whose kernels run with
@@ -134,8 +138,29 @@ class CallInFlight final : public Bystander {
         thread_(thread),
         audience_(thread.CurrentAudience()),
         collectives_at_start_(thread.collectives),
-        running_(op_->name) {}
-  ~CallInFlight() override { thread_.covering -= covers_; }
+        running_(op_->name),
+        outer_(std::exchange(thread.innermost, this)) {}
+  ~CallInFlight() override {
+    thread_.covering -= covers_;
+    thread_.innermost = outer_;
+  }
+
+  // Each thread keeps one block: at this size, malloc would cost as much as the fingerprints.
+  static void* operator new(size_t size) {
+    void* block = spare.release();
+    return block != nullptr ? block : ::operator new(size);
+  }
+  static void operator delete(void* block) { spare.reset(block); }
+
+  // A dispatch mode, a subclass, autocast or an autograd kernel calls the operator once more. With
+  // the same tensors, that is this call. And for wrappers, that call stands in for this one.
+  bool IsRepeatedBy(const OperatorInfo& op, const at::RecordFunction& record) {
+    if (op_.get() != &op || !check_) return false;
+    superseded_ = !covers_ && live_;
+    const auto same = [](const Operand& a, const Operand& b) { return a.tensor.is_same(b.tensor); };
+    return covers_ &&
+           std::ranges::equal(check_->arguments(), OperandsOf(ArgumentsOf(record, op)), same);
+  }
 
   void Start(const at::RecordFunction& record) {
     Guarded([&] {
@@ -148,8 +173,7 @@ class CallInFlight final : public Bystander {
       Announce(arguments);
       covers_ = std::ranges::none_of(arguments, IsHollow);
       thread_.covering += covers_;
-      const bool live = !audience_->AnyWants(&ObserverOptions::exhaustive);
-      check_.emplace(std::move(arguments), &op_->contract, live);
+      check_.emplace(std::move(arguments), &op_->contract, live_);
     });
   }
 
@@ -161,6 +185,7 @@ class CallInFlight final : public Bystander {
       const Operands results = OperandsOf(ResultsOf(record, *op_));
       const CallRecord call{op_, check_->Finish(op_->contract, results, !op_->builtin),
                             thread_.collectives != collectives_at_start_};
+      if (superseded_ && !call.effects.Violates()) return;
       Deliver([&](CallSink& sink) { sink.OnCall(call); });
     });
   }
@@ -184,13 +209,21 @@ class CallInFlight final : public Bystander {
     }
   }
 
+  struct Free {
+    void operator()(void* block) const { ::operator delete(block); }
+  };
+  static thread_local std::unique_ptr<void, Free> spare;
+
   ThreadState& thread_;
   const std::shared_ptr<const Audience> audience_;
   const uint64_t collectives_at_start_;
   const Running running_;
-  bool covers_ = false;
+  CallInFlight* const outer_;
+  const bool live_ = !audience_->AnyWants(&ObserverOptions::exhaustive);
+  bool covers_ = false, superseded_ = false;
   std::optional<CheckedCall> check_;
 };
+thread_local std::unique_ptr<void, CallInFlight::Free> CallInFlight::spare;
 
 std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& record) {
   const std::shared_ptr<const OperatorInfo>& op = OperatorInfoOf(record);
@@ -207,6 +240,7 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& record) {
     call->Announce(OperandsOf(ArgumentsOf(record, *op)));
     return call;
   }
+  if (thread.innermost && thread.innermost->IsRepeatedBy(*op, record)) return nullptr;
   auto call = std::make_unique<CallInFlight>(op, thread);
   call->Start(record);
   return call;

@@ -13,10 +13,20 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionCtx
 
-from opvet import _native, _torch_private
+from opvet import _torch_private
 from opvet._hooks import patching, running, tree, uncompiled
 from opvet._hooks.patching import Invocation
-from opvet._hooks.records import NO_EFFECTS, Call, Effects, Kind, Shared, Slot, Snapshot, unwrapped
+from opvet._hooks.records import (
+    NO_EFFECTS,
+    Call,
+    Effects,
+    Kind,
+    Shared,
+    Slot,
+    Snapshot,
+    native,
+    unwrapped,
+)
 from opvet._hooks.sources import location_of
 from opvet._model.finding import Location
 
@@ -55,6 +65,7 @@ class _Subscriber:
 
 # Forward's arguments, and the inputs and results among the saved tensors.
 _Legacy = tuple[tuple[Slot, ...] | None, dict[str, Shared] | None]
+_NO_LEGACY: _Legacy = (None, None)  # Forward ran before the hooks were in place.
 
 
 class _Measurement:
@@ -64,7 +75,7 @@ class _Measurement:
         self.live = all(subscriber.live for subscriber in _subscribers)
         self.failure: str | None = None
         self.snapshots: list[Snapshot] = []
-        self._collectives = _native.load().collectives_on_this_thread
+        self._collectives = native().collectives_on_this_thread
         self._collectives_before = self._collectives()
 
     def __enter__(self) -> None:
@@ -245,7 +256,7 @@ def _shared(
     if not saved:
         return {}
     visible = [*inputs.items(), *results.items()]
-    indices = _native.load().first_overlapping(
+    indices = native().first_overlapping(
         unwrapped(saved.values()), unwrapped(tensor for _, tensor in visible)
     )
     found = {}
@@ -276,7 +287,7 @@ def _backward(call: Invocation, ctx: Any) -> Any:
             effects = (
                 snapshot.finish({}) if effects is NO_EFFECTS else effects + snapshot.finish({})
             )
-    legacy: _Legacy = getattr(ctx, _LEGACY, (None, None))
+    legacy: _Legacy = getattr(ctx, _LEGACY, _NO_LEGACY)
     details: dict[str, Any] = {"arguments": legacy[0], "shared": legacy[1]}
     if not measurement.live:
         gradients = returned if isinstance(returned, tuple) else (returned,)
@@ -292,7 +303,10 @@ def _backward(call: Invocation, ctx: Any) -> Any:
 def _on_saved_tensors(ctx: Any, tensors: tuple[torch.Tensor | None, ...]) -> None:
     if measurement := _thread.unread.pop(id(ctx), None):
         with measurement:
-            measurement.add(tree.tensors_in(tensors, _SAVED))
+            saved = tree.tensors_in(tensors, _SAVED)
+            if measurement.live:  # The others are the Function's own, to use up as it likes.
+                saved = {name: saved[name] for name in getattr(ctx, _LEGACY, _NO_LEGACY)[1] or ()}
+            measurement.add(saved)
 
 
 def _facts_of(call: Invocation) -> _Facts:

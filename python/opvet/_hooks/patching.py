@@ -19,7 +19,7 @@ _METHODS = ("forward", "setup_context", "backward", "vjp")
 _DEFAULTS = {name: inspect.getattr_static(Function, name) for name in _METHODS}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Invocation:
     """A call of one of a Function's methods, yet to be made."""
 
@@ -98,8 +98,8 @@ def intercepting(
                 patched.add(cls)
 
     @uncompiled.all_frames
-    def on_subclass(cls: type, /, **kwargs: Any) -> None:
-        super(Function, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+    def on_subclass(cls: type[Function], /, **kwargs: Any) -> None:
+        super(Function, cls).__init_subclass__(**kwargs)
         patch(cls)
 
     @uncompiled.this_frame
@@ -123,7 +123,8 @@ def intercepting(
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for cls in base.__subclasses__():
+    children: list[type] = base.__subclasses__()
+    for cls in children:
         yield cls
         yield from _subclasses(cls)
 

@@ -1,8 +1,9 @@
 """What the hooks tell of one call. A record holds no tensor, so keeping it changes nothing."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -11,6 +12,8 @@ from opvet._model.finding import Location
 
 Footprint = Any  # The extension's class: where a tensor lay, with shares_storage() and the like.
 Kind = Literal["operator", "forward", "backward", "callable"]
+
+native = functools.cache(_native.load)  # Without its lock.
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,12 @@ class Effects:
 
     @classmethod
     def of(
-        cls, native: Any, argument: Callable[[Any], str], result: Callable[[Any], str]
+        cls, verdict: Any, argument: Callable[[Any], str], result: Callable[[Any], str]
     ) -> "Effects":
         """Converts the extension's verdict, given the names of its places."""
         writes = (
             Write(argument(w.argument), w.change.name.lower(), w.declared, w.footprint, w.inherited)
-            for w in native.writes
+            for w in verdict.writes
         )
         aliases = (
             Alias(
@@ -62,10 +65,10 @@ class Effects:
                 a.footprint,
                 a.inherited,
             )
-            for a in native.aliases
+            for a in verdict.aliases
         )
-        pending = tuple((argument(c.argument), c) for c in native.pending)
-        return cls(tuple(writes), tuple(aliases), tuple(map(argument, native.unchecked)), pending)
+        pending = tuple((argument(c.argument), c) for c in verdict.pending)
+        return cls(tuple(writes), tuple(aliases), tuple(map(argument, verdict.unchecked)), pending)
 
     def __add__(self, other: "Effects") -> "Effects":
         if other is NO_EFFECTS:
@@ -96,8 +99,7 @@ class Slot:
         return cls(name)
 
 
-@dataclass(frozen=True)
-class Shared:
+class Shared(NamedTuple):
     """An input or a result of forward, which shares elements with a saved tensor."""
 
     name: str
@@ -105,7 +107,7 @@ class Shared:
     is_buffer: bool  # It has no gradient, or forward writes it too.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # A frozen one takes longer to make than a small call does.
 class Call:
     """One call that returned."""
 
@@ -134,7 +136,7 @@ class Snapshot:
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], *, live: bool = False) -> None:
         self.tensors = dict(tensors)
-        self._check = _native.load().CheckedCall(unwrapped(self.tensors.values()), live)
+        self._check = native().CheckedCall(unwrapped(self.tensors.values()), live)
 
     def finish(
         self, results: Mapping[str, torch.Tensor], writable: Sequence[bool] | None = None
