@@ -79,6 +79,19 @@ TEST(Writes, OneUlpIsAViolationUnlessDeclared) {
   EXPECT_EQ(declared.writes.at(0).change, Change::kValues);
 }
 
+// Small dense tensors are copied, and others fingerprinted.
+TEST(Writes, TheLastElementCountsAtAnySizeAndLayout) {
+  for (const int64_t rows : {1, 63, 64, 65, 200}) {
+    const at::Tensor whole = Matrix(rows, 2);
+    for (const at::Tensor& x : {whole, whole.t(), whole.select(1, 1)}) {
+      const auto schema = "t::f(Tensor x) -> ()";
+      EXPECT_THAT(Violations(Call(schema, {x}, Returning({}))), IsEmpty());
+      EXPECT_THAT(Violations(Call(schema, {x}, Nudging(whole[rows - 1][1]))),
+                  ElementsAre("values of arg0"));
+    }
+  }
+}
+
 TEST(Writes, ADeclaredWriteThatDidNotHappenIsRecorded) {
   const Effects effects = Call("t::f(Tensor(a!) x) -> ()", {Matrix()}, Returning({}));
   EXPECT_EQ(effects.writes.at(0).change, Change::kNone);
