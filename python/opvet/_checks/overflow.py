@@ -1,7 +1,7 @@
 """Without a reference: results that break down on large values, long sums or degenerate rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -23,8 +23,8 @@ _HALVINGS = 10
 _SUDDEN = 0.1
 # They come within 0.1% of the scale at which it breaks.
 _BISECTIONS = 10
-# An operator that fails at less than this many times the example's values has left its domain.
-_LEAST_RANGE = 1.5
+# Nothing overflows within this bound, and the usual domains, such as those of log and acos, end.
+_MODEST = 4
 
 
 def findings(trial: Trial) -> Iterator[Finding]:
@@ -88,6 +88,8 @@ def _breaks_suddenly(trial: Trial, example: Trial, name: str, usual: Tensor) -> 
     """An exponential that truly overflows is past the root of the maximum one halving earlier."""
     scaled = {k: t for k, t in trial.sample.tensors.items() if t is not example.sample.values[k]}
     broken = precision.widened(trial.observation.run.results[name])
+    if _is_outside_the_domain(trial, scaled, name):
+        return False
     for halvings in range(1, _HALVINGS + 1):
         smaller = {key: tensor.detach() / 2**halvings for key, tensor in scaled.items()}
         try:
@@ -97,11 +99,6 @@ def _breaks_suddenly(trial: Trial, example: Trial, name: str, usual: Tensor) -> 
         values = precision.widened(result)
         if _is_broken(values, usual):
             broken = values
-        elif all(
-            _largest(t) < _LEAST_RANGE * _largest(example.sample.values[k])
-            for k, t in smaller.items()
-        ):
-            return False
         elif not broken.isfinite().all():
             return float(values.abs().max()) < math.sqrt(torch.finfo(result.dtype).max) / 2
         else:
@@ -126,8 +123,14 @@ def _jumps(trial: Trial, name: str, sound: dict[str, Tensor], rows: Tensor, usua
     return last > _SUDDEN * float(usual[rows].abs().amax(-1).min())
 
 
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.detach().abs().max())
+def _is_outside_the_domain(trial: Trial, scaled: Mapping[str, Tensor], name: str) -> bool:
+    real = {key: tensor.detach() for key, tensor in scaled.items() if not tensor.is_complex()}
+    modest = {key: tensor.clamp(-_MODEST, _MODEST) for key, tensor in real.items()}
+    try:
+        result = trial.subject.run(with_values(trial.sample, modest)).results[name]
+    except ForwardRaised:
+        return True
+    return bool(modest) and not result.isfinite().all()
 
 
 def _finding(trial: Trial, message: str, hint: str, *notes: tuple[str, str]) -> Finding:

@@ -79,6 +79,8 @@ def reentrant_checkpoint(pure: Pure) -> Iterator[Finding]:
 def _checkpointed(pure: Pure, transform: str, reentrant: bool) -> Iterator[Finding]:
     pure.require_gradients()
     subject, sample = pure.trial.subject, pure.trial.sample
+    if any(isinstance(value, torch.Generator) for value in sample.values.values()):
+        raise Undecidable("checkpointing does not rewind a generator that is an argument")
     inputs = pure.inputs()
     leaves = [inputs[name].requires_grad_() for name in pure.wrt]
 
