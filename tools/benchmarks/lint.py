@@ -91,14 +91,17 @@ def _one_file(folders: Sequence[Path]) -> None:
     """The largest file that has a finding, so that the rules are known to have run."""
     places = (finding.location for finding in opvet.lint(folders).findings)
     file = max((Path(place.path) for place in places if place), key=lambda p: p.stat().st_size)
+    command = [sys.executable, "-m", "opvet", "lint", str(file)]
     walls, cpus = [], []
-    for _ in range(_SHELL_RUNS):
-        before, start = os.times(), time.perf_counter()
-        done = subprocess.run([sys.executable, "-m", "opvet", "lint", file], capture_output=True)
-        walls.append(time.perf_counter() - start)
-        cpus.append(sum(os.times()[2:4]) - sum(before[2:4]))
-        if file.name.encode() not in done.stdout:
-            sys.exit(f"{file} alone gave no finding")
+    with tempfile.TemporaryDirectory() as bytecode:  # An installed package has its own.
+        env = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        for _ in range(_SHELL_RUNS):
+            before, start = os.times(), time.perf_counter()
+            done = subprocess.run(command, capture_output=True, env=env)
+            walls.append(time.perf_counter() - start)
+            cpus.append(sum(os.times()[2:4]) - sum(before[2:4]))
+            if file.name.encode() not in done.stdout:
+                sys.exit(f"{file} alone gave no finding")
     wall, cpu = statistics.median(walls), statistics.median(cpus)
     print(
         f"{file} ({file.stat().st_size >> 10} KiB) from the shell: {wall:.2f} s, {cpu:.2f} s of CPU"
