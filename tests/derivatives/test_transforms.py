@@ -241,3 +241,34 @@ def test_the_slow_fallback_of_vmap_is_used_in_silence(check, capfd):
     report = check(torch.ops.opvet_silence.twice, torch.ones(3))
     assert "vmap" in report.results[-1].detail
     assert capfd.readouterr().err == ""
+
+
+def test_a_staircase_beside_a_constant_gradient(check):
+    x, divisor = randn(10, 1, 5).detach() * 5, randn(1, 10, 5, seed=1).detach() * 2
+    report = check(torch.fmod, *(t.bfloat16().requires_grad_() for t in (x, divisor)))
+    assert not report.findings, report
+
+
+def test_a_backward_that_rounds_with_the_cotangents_size(check):
+    x = randn(5, 5).detach()
+    x[0] = 10000
+    report = check(lambda x: x.logcumsumexp(0), x.requires_grad_())
+    assert not report.findings, report
+
+
+def test_a_rule_that_loses_the_batch(check):
+    class Op(torch.autograd.Function):
+        @staticmethod
+        def forward(x):
+            return x.sum(-1)
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+        @staticmethod
+        def vmap(info, in_dims, x):
+            return x.sum(-1)[:0], 0
+
+    (finding,) = check(Op, torch.ones(2, 4)).findings
+    assert "has shape [0, 2] for a batch of 3" in str(finding.notes)

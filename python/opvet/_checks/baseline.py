@@ -17,7 +17,11 @@ from opvet._subject.differentiable import with_values
 from opvet._subject.sample import Sample
 from opvet._subject.subject import BackwardRaised, Raised, Run, Subject
 
-_NEIGHBOURS = 4
+# Each neighbour's backward gets another multiple of the cotangent, so that it rounds differently
+# even where a large intermediate absorbs a move of a few roundings.
+_NEIGHBOURS = (8 / 8, 9 / 8, 10 / 8, 11 / 8)
+# The rounding error of so few elements takes few values, and four neighbours can share one.
+_FEW_ELEMENTS, _FURTHER_ROUNDS = 8, 3
 
 # Tensors by name: "result[0]", "x (written)" and "the gradient of x".
 Answer = dict[str, Tensor]
@@ -101,7 +105,8 @@ class Baseline:
         """The same answer, to compare with one that was computed in `dtype`."""
         coarse = copy.copy(self)
         coarse.coarsest = precision.coarsest([self.coarsest, dtype])
-        vars(coarse).pop("neighbours", None)
+        for cached in ("neighbours", "_further_neighbours"):
+            vars(coarse).pop(cached, None)
         return coarse
 
     def cotangents(self) -> dict[str, Tensor]:
@@ -131,23 +136,46 @@ class Baseline:
             if difference(actual, expected, [], self.coarsest) is None:
                 continue
             neighbours = [answer[name] for answer in self.neighbours if name in answer]
-            if found := difference(actual, expected, neighbours, self.coarsest):
+            found = difference(actual, expected, neighbours, self.coarsest)
+            if found and expected.numel() <= _FEW_ELEMENTS:
+                neighbours += [
+                    answer[name] for answer in self._further_neighbours if name in answer
+                ]
+                found = difference(actual, expected, neighbours, self.coarsest)
+            if found:
                 yield Disagreement(name, found)
 
     @functools.cached_property
     def neighbours(self) -> list[Answer]:
         """The answers when the inputs and cotangents move by a few roundings."""
+        return self._draw_neighbours()
+
+    @functools.cached_property
+    def _further_neighbours(self) -> list[Answer]:
+        return [answer for _ in range(_FURTHER_ROUNDS) for answer in self._draw_neighbours()]
+
+    def _draw_neighbours(self) -> list[Answer]:
         answers = []
-        for _ in range(_NEIGHBOURS):
+        gradients = set(map(gradient_key, self.sample.tensors))
+        for multiple in _NEIGHBOURS:
             inputs = jiggled(self.sample.tensors, self.coarsest, self._dice)
-            cotangents = self.cotangents() | jiggled(self._cotangents, self.coarsest, self._dice)
+            moved = jiggled(self._cotangents, self.coarsest, self._dice)
+            multiple = multiple if len(moved) == len(self._cotangents) else 1
+            cotangents = self.cotangents() | {name: v * multiple for name, v in moved.items()}
             for sample in (with_values(self.sample, inputs), self.sample):
                 try:
-                    answers.append(self.answer_of(self.subject.run(sample), cotangents))
-                    break
+                    answer = self.answer_of(self.subject.run(sample), cotangents)
                 except Raised:  # Outside the domain. The unmoved inputs still show some noise.
                     continue
+                scaled = gradients.intersection(answer) if multiple != 1 else ()
+                answers.append(answer | {key: _divided(answer[key], multiple) for key in scaled})
+                break
         return answers
+
+
+def _divided(gradient: Tensor, divisor: float) -> Tensor:
+    """8-bit floats have no division, and too few digits for one to matter."""
+    return gradient / divisor if precision.is_measurable(gradient.dtype) else gradient
 
 
 def _comparable(tensor: Tensor) -> bool:

@@ -4,6 +4,7 @@ A wrong gradient shows again on fresh lines, and at other step lengths in propor
 Noise does not come again. Jumps, hidden rounding and curvature do, but vanish at some step length.
 """
 
+import dataclasses
 import math
 import statistics
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _CLEAN_TO_REFUTE, _HITS_TO_SUPPORT, _MOST_PER_RUNG = 6, 2, 9
 # A hit is at least twice the upper quartile of normal noise estimates. Noise that takes only a few
 # values is often estimated as zero, and then its hits are below that quartile.
 _ABOVE_FLOOR = 1.5
+_MOST_RESULTS_TRIED = 8
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,16 @@ def repeat(prober: Prober, family: Family, rung: int) -> Mismatch | None:
         if hopeless or (taken >= _GIVE_UP_AFTER and not found):
             break
     return None
+
+
+def isolate_result(prober: Prober, mismatch: Mismatch) -> Mismatch:
+    """The same through one result, if one shows it alone. The others' noise then blurs nothing."""
+    results = mismatch.family.results
+    for name in results[:_MOST_RESULTS_TRIED] if len(results) > 1 else ():
+        alone = dataclasses.replace(mismatch.family, results=(name,))
+        if found := repeat(prober, alone, mismatch.rung):
+            return found
+    return mismatch
 
 
 def cross_examine(

@@ -17,7 +17,6 @@ from opvet._numerics.region import Box, Region
 _MOST_PROBES = 160
 # A box with more of the tensor than this may owe its edges to a faint error's bad luck.
 _CONFINED = 3 / 4
-_MOST_RESULTS_TRIED = 8
 # The step for one element grows by up to so many rungs, and to at most half the input's scale.
 _MORE_RUNGS, _LONGEST_FOR_ONE = 3, -1
 _MAP_ROWS, _MAP_COLUMNS = 8, 4
@@ -41,7 +40,6 @@ class Fault:
 
 
 def narrow(prober: Prober, mismatch: Mismatch, shapes: Mapping[str, tuple[int, ...]]) -> Fault:
-    mismatch = _isolate_result(prober, mismatch)
     family, rung, shape = mismatch.family, mismatch.rung, prober.shape
     result = family.results[0] if len(family.results) == 1 else None
     search = _Search(prober, rung, relative_error(mismatch.readings))
@@ -72,15 +70,6 @@ def narrow(prober: Prober, mismatch: Mismatch, shapes: Mapping[str, tuple[int, .
         _worst(search, inputs or region.whole(shape), on_inputs),
         _error_map(search, dataclasses.replace(base, outputs=family.outputs), inputs),
     )
-
-
-def _isolate_result(prober: Prober, mismatch: Mismatch) -> Mismatch:
-    results = mismatch.family.results
-    for name in results[:_MOST_RESULTS_TRIED] if len(results) > 1 else ():
-        alone = dataclasses.replace(mismatch.family, results=(name,))
-        if found := confirmation.repeat(prober, alone, mismatch.rung):
-            return found
-    return mismatch
 
 
 class _Search:

@@ -239,6 +239,7 @@ class _Survey:
             # The noise was underestimated, and the residual is the better estimate of it.
             return dataclasses.replace(reading, noise=abs(reading.residual) / 2)
         before = self.prober.count
+        mismatch = confirmation.isolate_result(self.prober, mismatch)
         outcome = confirmation.cross_examine(self.prober, mismatch, self.ladder)
         if isinstance(outcome, Mismatch):
             raise _Found(outcome)

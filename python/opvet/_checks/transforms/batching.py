@@ -22,7 +22,8 @@ _MOST_CHOICES = 7
 # A batch is the example and twice a neighbour, so that it is not its own mirror image. Each
 # member's cotangent is scaled by a power of two, which scales its gradient exactly.
 _SCALES = (1, 1, 2)
-_NEIGHBOURS = 4
+# A scalar's rounding error takes few values, so a few neighbours often share one by chance.
+_NEIGHBOURS = 16
 _HINT = "look at the vmap rule: does it use in_dims, and return the right out_dims?"
 
 
@@ -32,6 +33,7 @@ class _Batch:
     dims: dict[str, int | None]
     members: tuple[Baseline, ...]
     moved_cotangents: Tensors = dataclasses.field(default_factory=dict)
+    moved_first: Answer = dataclasses.field(default_factory=dict)  # The first member's answer.
 
     def cotangents(self) -> Tensors:
         each = [member.cotangents() for member in self.members]
@@ -41,11 +43,13 @@ class _Batch:
         } | self.moved_cotangents
 
     def jiggled(self, dice: Dice) -> "_Batch":
-        coarsest = self.members[0].coarsest
+        first = self.members[0]
+        coarsest = first.coarsest
         return dataclasses.replace(
             self,
             tensors=self.tensors | jiggled(self.tensors, coarsest, dice),
             moved_cotangents=jiggled(self.cotangents(), coarsest, dice),
+            moved_first=dice.scalars.choice(first.neighbours or [{}]),
         )
 
     def __str__(self) -> str:
@@ -76,11 +80,12 @@ def vjp_of_vmap(pure: Pure) -> Iterator[Finding]:
     def answer(batch: _Batch) -> Answer:
         mapped = torch.vmap(pure, in_dims=(batch.dims,))
         results = pure.vjp(batch.tensors, batch.cotangents(), mapped)
+        firsts = batch.members[0].answer | batch.moved_first
         for name in pure.wrt:
             key, dim = gradient_key(name), batch.dims[name]
             if dim is not None:
                 results[key] = results[key].movedim(dim, 0)
-            elif (first := batch.members[0].answer[key]).isfinite().all():
+            elif (first := firsts[key]).isfinite().all():
                 # A shared input gets the sum. What the example leaves of it is the neighbour's.
                 unit = (results[key] - first) / sum(_SCALES[1:])
                 results[key] = torch.stack([first, *(unit * scale for scale in _SCALES[1:])])
@@ -103,6 +108,11 @@ def _check(pure: Pure, transform: str, answer: Callable[[_Batch], Answer]) -> It
             refusal = raised if isinstance(refusal, Inapplicable) else refusal
             continue
         refusal = None
+        for name, tensor in stacked.items():
+            if tensor.shape[:1] != (len(_SCALES),):
+                evidence = f"{name} has shape {list(tensor.shape)} for a batch of {len(_SCALES)}"
+                yield pure.finding(f"{transform} {batch}", evidence, _HINT)
+                return
         for index, member in enumerate(batch.members):
             one = _slice(pure, stacked, index)
             one = {found.name: one[found.name] for found in member.disagreements(one)}
