@@ -1,12 +1,12 @@
 """What kernel libraries do, and must not be blamed for. The operators stand in for theirs."""
 
-import sys
 import types
 
 import pytest
 import torch
 
 import opvet
+from opvet._subject import interpreter
 from tests.support.planted import planted, randn
 
 
@@ -63,11 +63,26 @@ def launch(x):
     return planted(torch.sin, torch.neg if x.dtype == torch.bfloat16 else torch.positive)(x)
 
 
-@pytest.mark.parametrize("interpreted", [False, True])
-def test_the_faults_of_tritons_interpreter_are_not_the_kernels(monkeypatch, interpreted):
-    if "triton" not in sys.modules:
-        monkeypatch.setitem(sys.modules, "triton", types.ModuleType("triton"))
-    monkeypatch.setenv("TRITON_INTERPRET", str(int(interpreted)))
+@pytest.fixture(params=[False, True], ids=["compiled", "interpreted"])
+def interpreted(request, monkeypatch):
+    """Only opvet sees the stand-in: torch would take it for a Triton that it can use."""
+    monkeypatch.setattr(interpreter, "sys", types.SimpleNamespace(modules={"triton": None}))
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(request.param)))
+    return request.param
+
+
+def test_a_backward_that_the_interpreter_cannot_run_is_not_proved_wrong(interpreted):
+    source = "def run(): raise type('InterpreterError', (Exception,), {})('no attribute')"
+    runtime = {}
+    exec(compile(source, "/packages/triton/runtime/interpreter.py", "exec"), runtime)
+    fn = planted(torch.sin, lambda gradient: runtime["run"]())
+    report = opvet.check(fn, (randn(4),), only=["backward"], vary=False, raise_exception=False)
+    (finding,) = report.findings
+    assert (finding.code, report.ok) == ("backward-error", interpreted)
+    assert finding.location.path.endswith("test_library_kernels.py")
+
+
+def test_the_faults_of_tritons_interpreter_are_not_the_kernels(interpreted):
     options = {"only": ["memory", "gradient"], "vary": ["dtypes"], "raise_exception": False}
     report = opvet.check(launch, (randn(4, 6),), **options)
     codes = {finding.code for finding in report.findings}

@@ -86,7 +86,10 @@ class Ledger:
                 placed = _placed(finding, check, trial, demoted)
                 self._entries.append(_Entry(check, variation, placed, demoted))
             elif is_error:
-                self._echoed[check] = f"{finding.code} too, which {cause.finding.code} may explain"
+                self._echoed[check] = (
+                    f"found {finding.code}, which may follow from {cause.finding.code}: "
+                    "fix that first"
+                )
 
     def findings(self) -> list[Finding]:
         """Errors first. Of those that are alike, the earliest had the simplest trigger."""

@@ -19,6 +19,7 @@ from opvet._numerics.confirmation import Mismatch
 from opvet._numerics.narrowing import Fault, narrow
 from opvet._numerics.reading import Reading, is_flat, relative_error
 from opvet._numerics.survey import screen
+from opvet._subject import interpreter
 from opvet._subject.sample import describe
 from opvet._subject.subject import Raised
 
@@ -42,7 +43,9 @@ def percent(share: float, up: bool = False) -> str:
 def raise_site(raised: Raised) -> Location | None:
     """The innermost line of the user's own code in the traceback."""
     for frame in reversed(traceback.extract_tb(raised.error.__traceback__)):
-        if not any(map(Path(frame.filename).is_relative_to, _OWN_FOLDERS)) and frame.lineno:
+        path = Path(frame.filename)
+        launcher = path.match("triton/runtime/*") or path.match("triton/compiler/*")
+        if frame.lineno and not launcher and not any(map(path.is_relative_to, _OWN_FOLDERS)):
             return Location(shorten(frame.filename), frame.lineno, function=frame.name)
     return None
 
@@ -58,9 +61,11 @@ def backward_failure(trial: Trial, raised: Raised) -> Finding:
     else:
         code, message = "backward-error", "forward accepts the arguments, and backward raises"
         hint = "handle the case in backward, or refuse it in forward"
+    if unproved := interpreter.raised(raised.error):
+        hint = "Triton's interpreter cannot run every sound kernel: try this one on a GPU"
     return Finding(
         code=code,
-        severity="error",
+        severity="warning" if unproved else "error",
         message=message,
         subject=trial.subject.name,
         location=raise_site(raised) or trial.subject.backward_location,
