@@ -3,6 +3,7 @@
 import importlib
 import random
 import statistics
+import sys
 import time
 import warnings
 from collections import Counter
@@ -15,13 +16,16 @@ from absl import app, flags
 from torch import nn
 
 import opvet
+from opvet._hooks import tree
 from opvet._sweep.cases import Database
-from opvet._sweep.plan import Plan
+from opvet._sweep.plan import Case, Plan
 
 _PARTS = flags.DEFINE_list("parts", ["pairs", "op_db", "modules"], "What to measure.")
 _OPERATORS = flags.DEFINE_integer("operators", 100, "How many of op_db's operators to draw.")
 _SEED = flags.DEFINE_integer("seed", 0, "For the draw, and for the checks.")
 _NAMES = flags.DEFINE_list("names", [], "Only these pairs, operators or modules.")
+
+_SMALL = 1000  # Elements in all arguments.
 
 
 class Tally:
@@ -35,6 +39,7 @@ class Tally:
         start = time.process_time()
         report = check()
         self.seconds.append(time.process_time() - start)
+        print(f"{name}: {self.seconds[-1]:.2f} s", file=sys.stderr, flush=True)
         self.counts.update({finding.severity for finding in report.findings})
         self.counts["passed"] += sum(result.status == "passed" for result in report.results)
         for finding in report.findings:
@@ -67,8 +72,21 @@ def pairs() -> None:
     print(f"faulty twins: {dict(caught)}\nsound twins: {sound}")
 
 
+class _SmallSamples(Database):
+    """One sample of each operator, at random among those of the size that a test would use."""
+
+    def _samples(self, entry: Any, case: Case) -> Iterator[tuple[int, Any]]:
+        def size(numbered: tuple[int, Any]) -> int:
+            tensors = tree.tensors_in((numbered[1].input, numbered[1].args), "")
+            return max(_SMALL, sum(tensor.numel() for tensor in tensors.values()))
+
+        samples = list(super()._samples(entry, case))
+        random.Random(f"{_SEED.value} {case.name}").shuffle(samples)
+        return iter(sorted(samples, key=size)[:1])
+
+
 def op_db() -> None:
-    database = Database(Plan(None, (), "cpu", ("float32",), (), 1, True, _SEED.value, (0, 1)))
+    database = _SmallSamples(Plan(None, (), "cpu", ("float32",), (), None, True, _SEED.value, (0, 1)))
     cases, tally = database.cases(), Tally()
     drawn = cases if _NAMES.value else random.Random(_SEED.value).sample(cases, _OPERATORS.value)
     for case in drawn:
