@@ -129,7 +129,6 @@ add_.register_fake(lambda out, x: None)
 
 torch.library.define("opvet_sound::double_", "(Tensor(a!) x) -> Tensor(a!)")
 torch.library.impl("opvet_sound::double_", "cpu", lambda x: x.mul_(2))
-torch.library.register_fake("opvet_sound::double_", lambda x: x)
 
 
 class Average(nn.Module):
@@ -160,7 +159,6 @@ SOUND = {
     "atomics": (SumsInAnyOrder, randn(16, 3)),
     "first of ties": (TakesFirstOfTies, X),
     "declared write": (add_, torch.zeros(3, 4), X.detach()),
-    "lazily negated and written": (torch.ops.opvet_sound.double_, negated_lazily(3, 4)),
     "lazily negated, in place": (InPlace, negated_lazily(3, 4)),
     "running average": (Average(), X),
     "checkpointed": (lambda x: checkpoint(torch.sin, x, use_reentrant=False), X),
@@ -183,6 +181,13 @@ def test_an_embeddings_padding_row_is_a_constant():
     table, index = nn.Embedding(5, 3, padding_idx=0), torch.tensor([1, 0, 4])
     report = opvet.check(table, (index,), only=["gradient", "backward"])
     assert not report.findings and {result.status for result in report.results} == {"passed"}
+
+
+def test_a_lazily_negated_argument_that_the_schema_declares_as_written():
+    """The dispatcher hands the kernel a resolved copy, and copies that back."""
+    args = (negated_lazily(3, 4),)
+    report = opvet.check(torch.ops.opvet_sound.double_, args, only=["mutation", "alias", "memory"])
+    assert not report.findings and "written as declared: x" in report.results[0].detail
 
 
 def test_a_sparse_argument():

@@ -86,7 +86,9 @@ class _SmallSamples(Database):
 
 
 def op_db() -> None:
-    database = _SmallSamples(Plan(None, (), "cpu", ("float32",), (), None, True, _SEED.value, (0, 1)))
+    database = _SmallSamples(
+        Plan(None, (), "cpu", ("float32",), (), None, True, _SEED.value, (0, 1))
+    )
     cases, tally = database.cases(), Tally()
     drawn = cases if _NAMES.value else random.Random(_SEED.value).sample(cases, _OPERATORS.value)
     for case in drawn:

@@ -61,6 +61,8 @@ class Family:
     results: tuple[str, ...]
     inputs: Region | None = None
     outputs: Mapping[str, Region] = field(default_factory=dict)
+    # Steps of unequal length. With equal ones, two swapped elements pass every second probe.
+    uneven: bool = False
 
 
 class Prober:
@@ -118,7 +120,7 @@ class Prober:
             if family.direction == "aligned" and self._gradient_signs is not None:
                 signs.add_(self._gradient_signs, alpha=2)
             signs.sign_()
-        return self.terrain.line(rung, signs, support, self.usual_rung, self.dice)
+        return self.terrain.line(rung, signs, support, self.usual_rung, self.dice, family.uneven)
 
     def _weighed_changes(
         self, family: Family, evaluations: list[Evaluation]

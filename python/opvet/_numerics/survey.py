@@ -84,17 +84,16 @@ def screen(
     """One to five probes, to decide whether a survey is called for."""
     results = tuple(shapes)
     ends = {name: edges[0] for name in results if (edges := region.edges(shapes[name], 1))}
-    families = [Family("random", results), Family("radial", results)]
+    # In 16 bits the steps are rounded at random, and none of their length can be spared.
+    dense = Family("random", results, uneven=prober.coarsest.itemsize >= 4)
+    families = [dense, Family("radial", results)]
     families += [Family("random", results, edge) for edge in region.edges(prober.shape, 1)]
     families += [Family("random", tuple(ends), outputs=ends)] if ends else []
     # A single wrong element is this share of the gradient's norm.
     one_element = 1 / math.sqrt(math.prod(prober.shape) * len(results))
     # A cotangent has eight values, so the few elements that backward confuses may get the same.
     if 1 < sum(map(math.prod, shapes.values())) <= _FEW_RESULTS:
-        families.insert(0, Family("random", results))
-        last_random = families[1]
-    else:
-        last_random = families[0]
+        families.insert(0, dataclasses.replace(dense))
     sighted = False
     for family in families if prober.terrain.movable else ():
         if (reading := prober.probe(family, prober.usual_rung)) is None:
@@ -102,7 +101,7 @@ def screen(
         if reading.hit:
             return "suspicious"
         sharp = reading.threshold() < _SCREEN_MISSES * one_element * reading.signal
-        if sharp and family is last_random:
+        if sharp and family is dense:
             return "clean"
         sighted |= reading.signal == 0 or reading.blur < _SIGHTED
     return "clean" if sighted else "blind"

@@ -78,7 +78,13 @@ class Terrain:
         self._scale.mul_(self._free)
 
     def line(
-        self, rung: int, signs: Tensor, support: Tensor | None, rest_rung: int, dice: Dice
+        self,
+        rung: int,
+        signs: Tensor,
+        support: Tensor | None,
+        rest_rung: int,
+        dice: Dice,
+        uneven: bool = False,
     ) -> Line:
         """Steps with the given signs, inside `support`.
 
@@ -88,6 +94,8 @@ class Terrain:
         """
         x = self._values.where(self._free, 0.0)
         length = self._scale * 2.0**rung
+        if uneven:
+            length.mul_(dice.uniform(x, 0.5, 1.0))
         if math.isfinite(self._high - self._low):
             length.clamp_max_((self._high - self._low) / 2 / _REACH)
         length.clamp_max_(torch.finfo(self.dtype).max / 64)
