@@ -40,12 +40,13 @@ def statuses(output):
 
 
 def test_its_tests_pass(bazel):
-    assert statuses(bazel("test", "//...", "--gpus=none")) == {
+    assert statuses(bazel("test", "//...", "--gpus=none", "--compilation_mode=fastbuild")) == {
         "lint_test": "PASSED",
         "softsign_test_cpu": "PASSED",
         "softsign_test_sm80": "SKIPPED",
         "softsign_test_sm90": "SKIPPED",
         "softsign_test_sm100": "SKIPPED",
+        "trainer": "PASSED",
     }
 
 
