@@ -1,6 +1,6 @@
 """Runs every op_db operator under opvet.watch("all"), in every dtype, forward and backward.
 
-    python -m tools.watch_op_db [--device cuda] [--only NAME] [--samples N]
+    python -m tools.watch_op_db [--device cuda] [--only NAME] [--start NAME] [--samples N]
 
 It fails on any finding, and if a result differs by a bit from the unwatched one.
 """
@@ -23,6 +23,7 @@ from opvet._hooks import tree
 
 _DEVICE = flags.DEFINE_enum("device", "cpu", ["cpu", "cuda"], "Where the tensors are.")
 _ONLY = flags.DEFINE_string("only", "", "Runs the operators whose name contains this.")
+_START = flags.DEFINE_string("start", None, "Leaves out the operators before this one.")
 _SAMPLES = flags.DEFINE_integer("samples", None, "The most for each dtype.", lower_bound=1)
 
 
@@ -52,11 +53,11 @@ def _run(op: Any, sample: Any) -> list[Tensor]:
 
 def _same(left: list[Tensor], right: list[Tensor]) -> bool:
     def plain(tensor: Tensor) -> Tensor:
-        return tensor.detach().to_dense().resolve_conj().resolve_neg()
+        return tensor.detach().to_dense().clone()  # Without lazy signs or zeros.
 
     first_difference = _native.load().first_difference
     return len(left) == len(right) and all(
-        a.shape == b.shape and first_difference(plain(a), plain(b)) is None
+        a.shape == b.shape and (a.is_meta or first_difference(plain(a), plain(b)) is None)
         for a, b in zip(left, right, strict=True)
     )
 
@@ -93,9 +94,12 @@ def _problems(op: Any, totals: Counter[str]) -> Iterator[str]:
 def main(argv: Sequence[str]) -> int:
     if len(argv) > 1:
         raise app.UsageError(f"unexpected argument: {argv[1]}")
-    ops = [op for op in _torch_private.OP_DB if _ONLY.value in op.full_name]
+    rest = itertools.dropwhile(
+        lambda op: _START.value not in (None, op.full_name), _torch_private.OP_DB
+    )
+    ops = [op for op in rest if _ONLY.value in op.full_name]
     if not ops:
-        raise app.UsageError(f"no operator has {_ONLY.value!r} in its name")
+        raise app.UsageError("--only and --start leave no operator")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     totals = Counter({"operators": len(ops), "problems": 0})

@@ -79,7 +79,9 @@ int64_t DeviceCount::Read() {
     const c10::Device device = counter->on_device.device();
     if (!IsCapturing(device)) {
       const kernels::DirectDeviceScope scope(device);
-      c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+      if (!device.is_cpu()) {
+        c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+      }
       counter->last_read =
           static_cast<uint32_t>(*counter->on_device.cpu().const_data_ptr<int32_t>());
     }
