@@ -1,0 +1,12 @@
+"""All of op_db. pytest collects this file only when it is named."""
+
+import pytest
+
+from tests.sweep.pytorch_sweep import sweep
+
+SHARDS = 16  # One of them is long: grid_sampler_3d has samples of five million elements.
+
+
+@pytest.mark.parametrize("shard", range(1, SHARDS + 1))
+def test_op_db(opvet_device, shard):
+    assert sweep(opvet_device, "--shard", f"{shard}/{SHARDS}", "--timeout", "3000") == 0
