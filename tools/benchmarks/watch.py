@@ -95,7 +95,7 @@ def _step(
 
     def step() -> None:
         update.zero_grad()
-        nn.functional.mse_loss(model(x), target).backward()  # type: ignore[no-untyped-call]
+        nn.functional.mse_loss(model(x), target).backward()
         update.step()
 
     return step

@@ -10,10 +10,11 @@ from opvet._cli import reporting
 from opvet._cli.flags import natural, positive, shard, split
 from opvet._cli.progress import progress
 from opvet._model.errors import OpvetError
+from opvet._model.result import Status
 from opvet._sweep.plan import Case, Plan
 from opvet._sweep.sweep import Sweep
 
-_STATUSES = ("passed", "failed", "inconclusive", "skipped")
+_STATUSES: tuple[Status, ...] = ("passed", "failed", "inconclusive", "skipped")
 _SAMPLES = 5
 
 

@@ -95,7 +95,7 @@ def _programs(
 ) -> st.SearchStrategy[Program]:
     actions: list[data.Action] = ["nothing", "step"]
     actions += [action for family in families for action in _ACTIONS.get(family, ())]
-    actions += ["operator"] * (len(actions) // 3 + 1) * operator
+    actions.extend("operator" for _ in range(len(actions) // 3 + 1) if operator)
 
     routes = operator or "sharing" in families
 

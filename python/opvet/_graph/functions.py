@@ -128,6 +128,7 @@ class FunctionTracer:
                 settings = tape.emit(opaque.settings, forward.ctx_node)
                 tape.expect(settings, opaque.settings(ctx))
                 return self._through(recorder, call, ctx, alone)
+        state: opaque.Context | dict[str, Any] | None
         if forward is None:
             kept, state = [], attributes(ctx)
         else:

@@ -21,11 +21,11 @@ from opvet._subject.copies import as_like
 class Context(FunctionCtx):
     """Declares what autograd knows of a ctx. Its other attributes are the Function's own."""
 
-    saved_for_forward: Sequence[Any] = ()
-    to_save: Sequence[Any] = ()
+    saved_for_forward: tuple[Any, ...] = ()
+    to_save: tuple[Any, ...] = ()
     saved_tensors: Sequence[Any] = ()
-    dirty_tensors: Sequence[Any] = ()
-    non_differentiable: Sequence[Any] = ()
+    dirty_tensors: tuple[Any, ...] = ()
+    non_differentiable: tuple[Any, ...] = ()
     materialize_grads = True
     needs_input_grad: Sequence[bool] = ()
 

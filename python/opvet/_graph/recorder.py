@@ -92,7 +92,7 @@ def after(op: object, tensor: Tensor) -> Tensor:
     return tensor
 
 
-class Recorder(_torch_private.TorchDispatchMode):  # type: ignore[name-defined,misc]
+class Recorder(_torch_private.TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self, tape: Tape, log: Log, symbols: Symbols | None, draws: Draws | None) -> None:

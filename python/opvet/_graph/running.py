@@ -76,7 +76,7 @@ class _Run:
             return tensor
         if id(tensor) in self._immovable:
             raise NotCovered(f"{what} shares memory, and has other strides than in the trace")
-        return _laid_out(tensor, strides, offset, what)
+        return _laid_out(tensor, strides, int(offset), what)
 
 
 def _laid_out(tensor: Tensor, strides: list[int], offset: int, what: str) -> Tensor:

@@ -112,11 +112,13 @@ class Symbols:
             if symbols & rank.keys():
                 if not symbols <= rank.keys():
                     raise Untraceable(f"dynamic=True: a run could not verify {condition}")
-                found.conditions.setdefault(max(symbols, key=rank.get), []).append(condition)
+                found.conditions.setdefault(max(symbols, key=rank.__getitem__), []).append(
+                    condition
+                )
         short: dict[Any, Any] = {}
         for symbol in self._origins:
             simplified = environment.replace(symbol)
-            for part in sorted(simplified.free_symbols, key=rank.get):
+            for part in sorted(simplified.free_symbols, key=rank.__getitem__):
                 short.setdefault(part, sympy.Symbol(f"s{len(short)}", integer=True, positive=True))
             found.short_names[symbol] = simplified.xreplace(short)
         return found

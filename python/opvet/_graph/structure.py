@@ -82,8 +82,8 @@ class Structure:
         self.backward = [op for phase, op in ops if phase == "backward"]
         self.inputs = [self._values[node] for node in program.inputs]
         self.outputs = [self._values[node] for node in program.outputs]
-        self.seeds = [node and self._values[node] for node in program.seeds]
-        self.gradients = [node and self._values[node] for node in program.gradients]
+        self.seeds = [self._values[node] if node else None for node in program.seeds]
+        self.gradients = [self._values[node] if node else None for node in program.gradients]
         self.seed_ops = {seed.producer for seed in self.seeds if seed and seed.producer}
         read = (v for op in flattened(self.backward) if op not in self.seed_ops for v in op.inputs)
         kept = {*read, *(self._values[node] for node in program.held)}

@@ -191,7 +191,8 @@ class _Tracer:
 def _held_for(results: Sequence[Tensor]) -> Iterator[Tensor]:
     """What autograd's nodes hold, whether or not backward will read it. Nothing is unpacked."""
     for node in nodes_behind(results):
-        for name in _saved_slots(type(node)):
+        kind: type = type(node)
+        for name in _saved_slots(kind):
             with contextlib.suppress(RuntimeError):  # Freed by a backward that forward ran.
                 slot = getattr(node, name)
                 for saved in slot if isinstance(slot, tuple | list) else [slot]:

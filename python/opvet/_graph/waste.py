@@ -104,7 +104,7 @@ class _Work:
         return [t for t in self.suspects if id(t.untyped_storage()) not in self.needed]
 
 
-class _Logger(_torch_private.TorchDispatchMode):  # type: ignore[name-defined,misc]
+class _Logger(_torch_private.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, work: _Work) -> None:
         super().__init__()
         self._work = work

@@ -78,7 +78,8 @@ def cross_examine(
     """Asks the other step lengths."""
     slope = statistics.median(abs(r.residual) / r.lever for r in mismatch.readings)
     share = statistics.median(abs(r.residual) / r.signal for r in hits(mismatch.readings))
-    supporting, floor = [], [reading.noise for reading in mismatch.readings]
+    supporting: list[int] = []
+    floor = [reading.noise for reading in mismatch.readings]
     if is_flat(mismatch.readings):
         # Any staircase follows its trend over long steps. Only rounding excuses a backward for it.
         rungs = range(rungs.start, max(prober.longest_for_rounding, mismatch.rung) + 1)

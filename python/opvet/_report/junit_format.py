@@ -41,7 +41,7 @@ def render(report: Report) -> str:
             unique = name if seen[name] == 1 else f"{name} ({seen[name]})"
             _fill(SubElement(suite, "testcase", classname=subject, name=unique, time="0"), case)
     indent(root)
-    return '<?xml version="1.0" encoding="UTF-8"?>\n' + tostring(root, "us-ascii").decode()
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "us-ascii").decode()}'
 
 
 def _counts(cases: list[_Case]) -> dict[str, str]:
