@@ -117,25 +117,26 @@ def test_each_finding_fails_its_test(run, tmp_path):
 
 
 def test_a_known_finding_fails_no_test_and_a_new_one_at_import_the_session(run, tmp_path):
-    entry = {"code": "gradient-mismatch", "subject": "Steep", "reason": "meant"}
+    entry = {"code": "undeclared-mutation", "subject": "Writes", "reason": "meant"}
     (tmp_path / "known.json").write_text(json.dumps({"format_version": 1, "findings": [entry]}))
-    done = run(KERNELS + "def test_it(): steep()\nwrites()", "--opvet", "--opvet-known=known.json")
+    source = KERNELS + "def test_it(): writes(), steep()\nwriting('AtImport')()"
+    done = run(source, "--opvet", "--opvet-known=known.json", "--opvet-no-replay=*")
     assert done.returncode == 1 and "1 passed" in done.stdout and "waived: 1 known" in done.stdout
 
 
 def test_workers_give_one_report_even_if_one_crashes(run, tmp_path):
     pytest.importorskip("xdist")
-    source = KERNELS + "def test_steep(): steep()\ndef test_writes_too(): writes()" + CRASHING
-    xdist = ("-p", "xdist.plugin", "-n2", "--max-worker-restart=0")
+    source = KERNELS + "def test_writes_too(): writes()" + CRASHING
+    xdist = ("-p", "xdist.plugin", "-n2", "--max-worker-restart=0", "--opvet-no-replay=*")
     done = run(source, *xdist, "--opvet", "--opvet-known=known.json", "--opvet-update-known")
     found = by_subject(tmp_path / "known.json")
-    assert found.keys() == {"Steep", "Writes", "Fatal"} and found["Fatal"]["code"] == "crash"
+    assert found.keys() == {"Writes", "Fatal"} and found["Fatal"]["code"] == "crash"
     assert {entry["found_by"] for entry in found.values()} == {"pytest"}
     assert done.returncode == 1 and "died in test_it.py::test_crash" in done.stdout
 
 
 def test_a_crash_of_pytest_itself_is_reported(run):
-    done = run(KERNELS + CRASHING, "--opvet")
+    done = run(KERNELS + CRASHING, "--opvet", "--opvet-no-replay=*")
     assert done.returncode < 0 and "error[undeclared-mutation] Writes" in done.stdout
     assert "died in test_it.py::test_crash, while it was running Fatal.forward" in done.stdout
 

@@ -16,8 +16,8 @@ KERNELS = """
         methods = {key: staticmethod(method) for key, method in methods.items()}
         return type(name, (torch.autograd.Function,), methods).apply
 
-    def crash_unless_contiguous(x):
-        return x * 2 if x.is_contiguous() else ctypes.string_at(0)
+    def crash_when_called_again(x, first=[2]):
+        return x * first.pop() if first else ctypes.string_at(0)
 
     @torch.library.custom_op("mine::crash", mutates_args=())
     def crash(x: torch.Tensor) -> torch.Tensor:
@@ -106,13 +106,13 @@ def test_a_crash_of_a_replay_loses_nothing(python, tmp_path):
         from kernels import *
         log = open("log", "w")
         log.write("unflushed")
-        writes(function("Fragile", crash_unless_contiguous)(steep(x)))
+        writes(function("Fragile", crash_when_called_again)(x))
     """
     done = python(*RUN, "--format", "json", "a.py", a_py=source, kernels_py=KERNELS)
     report = json.loads(done.stdout)
     assert done.returncode == 2 and "while opvet was checking Fragile" in report["incomplete"]
-    assert {subject for _, subject in found(report)} == {"Steep", "Fragile", "Writes"}
-    assert ("crash", "Fragile") in found(report) and "of Fragile on the variation" in done.stderr
+    assert found(report) == {("crash", "Fragile"), ("undeclared-mutation", "Writes")}
+    assert "opvet was running forward of Fragile on the example" in done.stderr
     assert statuses(report)["Writes", "replay"] == "skipped"
     assert (tmp_path / "log").read_text() == "unflushed"
 
@@ -124,14 +124,16 @@ def test_an_interrupt_is_followed_by_the_replay_and_a_second_one_ends_that(pytho
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def wait(x):
             print("waiting", file=sys.stderr, flush=True); time.sleep(600)
-        function("Slow", wait)(steep(x))
+        function("Slow", wait)(writes(x * 1))
     """
-    process = python(*RUN, "a.py", a_py=source, kernels_py=KERNELS, wait=False)
+    process = python(
+        *RUN, "--no-replay=Writes", "a.py", a_py=source, kernels_py=KERNELS, wait=False
+    )
     for _ in range(2):
         assert "waiting\n" in process.stderr
         process.send_signal(signal.SIGINT)
     out = process.communicate()[0]
-    assert process.returncode == 130 and "error[gradient-mismatch] Steep" in out
+    assert process.returncode == 130 and "error[undeclared-mutation] Writes" in out
     assert "interrupted at a.py:6, while it was running Slow.forward" in out
 
 
@@ -168,7 +170,7 @@ DISTRIBUTED = """
                             rank=int(os.environ["RANK"]), world_size=2)
     rank = dist.get_rank()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 3))
-    last = steep if rank == 1 else function("Sound", lambda x: x * 2)
+    last = steep if rank == 1 else torch.sin
     last(function("Summed", summed)(model(x))).sum().backward()
     dist.destroy_process_group()
     # Rank 1 has findings. Were it to exit now, torchrun would end this one.
@@ -189,5 +191,5 @@ def test_each_rank_reports_under_torchrun(python, tmp_path, monkeypatch):
     assert done.returncode == 1
     reports = [json.loads((tmp_path / f"report.rank{n}.json").read_text()) for n in range(2)]
     assert list(map(found, reports)) == [set(), {("gradient-mismatch", "Steep")}], done.stderr
-    assert reports[0]["ok"] and statuses(reports[0])["Sound", "gradient"] == "passed"
+    assert reports[0]["ok"] and statuses(reports[0])["PyTorch's operators", "watch"] == "passed"
     assert [statuses(report)["Summed", "replay"] for report in reports] == ["skipped"] * 2
