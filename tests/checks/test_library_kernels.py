@@ -53,6 +53,14 @@ def test_a_size_that_changes_alone_names_the_tensor_that_stays():
     assert "a is [5, 12] (varied from [3, 12]), b is still [3, 12]" in described
 
 
+def test_two_inputs_that_lack_a_gradient_for_one_cause_are_one_finding():
+    fn = planted(torch.clone, lambda gradient: None)
+    args = (randn(3, 4, grad=False), randn(3, 4, seed=1, grad=False))
+    options = {"only": ["backward", "gradient"], "vary": ["grads"]}
+    report = opvet.check(lambda a, b: fn(a * b), args, **options)
+    assert [finding.code for finding in report.findings] == ["missing-gradient"]
+
+
 def launch(x):
     """It has the two faults of a launch under Triton's interpreter."""
 

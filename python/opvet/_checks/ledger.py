@@ -178,6 +178,9 @@ def _repeats(entry: _Entry, earlier: _Entry) -> bool:
         return new.argument == old.argument or entry.variation is not earlier.variation
     if old.code in _CAUSES_OF.get(new.code, ()) and old.argument in (None, new.argument):
         return entry.demoted or new.severity == old.severity
+    kinds = {one.variation and one.variation.name for one in (entry, earlier)}
+    if entry.demoted and earlier.demoted and len(kinds) == 1 and earlier.explains(entry.check):
+        return True  # The check that would have named the cause again was not run.
     proved = old.severity == "error"
     return (
         entry.demoted and proved and (earlier.check == entry.check or earlier.explains(entry.check))
