@@ -92,3 +92,23 @@ def test_helpers_that_call_each_other(write):
     helpers = "def ping(t): return pong(t)\ndef pong(t): return ping(t.mul_(2))\n"
     report = opvet.lint(write("ops.py", helpers + with_backward("return ping(g), None")))
     assert [finding.code for finding in report.findings] == ["cotangent-mutation"]
+
+
+def test_a_file_with_many_names_and_lines(write):
+    functions = (
+        FAULTY.replace("Scale", f"Scale{i}")
+        .replace("factor):", "factor=1):")
+        .partition("def scale")[0]
+        + f"scale{i} = Scale{i}.apply\nscale{i}(1, 2)\n"
+        + "\n" * 30
+        for i in range(80)
+    )
+    report = opvet.lint(write("ops.py", "".join(functions)))
+    assert [(f.severity, f.location.line) for f in report.findings] == [
+        ("error", 10 + 43 * i) for i in range(80)
+    ]
+
+
+def test_a_registration_that_is_nested_too_deeply(write):
+    report = opvet.lint(write("ops.py", FAULTY + f"torch.library.register_fake(a{'.b' * 1200}, f)"))
+    assert [finding.code for finding in report.findings] == ["unread-source", "too-few-gradients"]

@@ -61,6 +61,7 @@ def test_parsing_function_by_function_gives_the_tree_of_the_whole(write, monkeyp
     in_pieces = 0
     for _ in range(200):
         text = _module(rng)
+        monkeypatch.setattr(outline, "_MAX_PADDING", rng.choice([0, 100]))
         source = Source(write("m.py", text), "m.py", linted=True)
         for node in list(ast.walk(source.tree)):
             source.complete(node)

@@ -11,7 +11,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from tests.lint import corpus, toy_triton
+from tests.lint import corpus
+
+TRITON = "import triton, triton.language as tl"
+TOY_TRITON = "from tests.lint import toy_triton as triton; tl = triton.language"
 
 
 def back(results):
@@ -78,11 +81,9 @@ def run(tmp_path, monkeypatch):
     imported = set()
 
     def run(program):
-        program.write(tmp_path)
+        files = {name: text.replace(TRITON, TOY_TRITON) for name, text in program.files.items()}
+        program._replace(files=files).write(tmp_path)
         imported.update(name.removesuffix(".py").partition("/")[0] for name in program.files)
-        if any("import triton" in text for text in program.files.values()):
-            monkeypatch.setitem(sys.modules, "triton", toy_triton)
-            monkeypatch.setitem(sys.modules, "triton.language", toy_triton.language)
         runpy.run_path(str(tmp_path / "main.py"))
 
     yield run

@@ -70,7 +70,7 @@ def through_attribute(target: ast.expr, method: Scope) -> Iterator[Call]:
     cls = method.parent
     if not (cls and cls.is_class and type(target) is ast.Attribute and _is_of_self(target)):
         return
-    if len(re.findall(rf"\.{target.attr}\s*(:[^=\n]*)?=[^=]", cls.source.text)) != 1:
+    if cls.source.assigned_attributes[target.attr] != 1:
         return
     assert isinstance(cls.node, ast.ClassDef)
     lines = range(cls.node.lineno, (cls.node.end_lineno or 0) + 1)

@@ -1,7 +1,9 @@
 """Finds the Functions, the custom operators, and the calls of both."""
 
 import ast
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from opvet._lint import call_sites
@@ -54,7 +56,8 @@ class Index:
             if cls in self.functions and cls not in self.bases:  # Else `cls` may be a subclass.
                 self.functions[cls].append(call)
         for call, decorated in self._registrations:
-            self._register(call, decorated)
+            with _within_depth(call.scope.source):
+                self._register(call, decorated)
         for call in self._calls:
             if operator := self._operator(resolver.resolve(call.node.func, call.scope)):
                 operator.calls.append(call)
@@ -76,13 +79,11 @@ class Index:
         known = set(words)
         while words:
             self._local_names = set()
-            try:
+            with _within_depth(source):
                 if lines := lines_with(source.text, words):
                     for node, scope in self._modules.scope(source).nodes_on(lines):
                         if node not in self._seen:
                             self._visit(node, scope, words)
-            except RecursionError:
-                source.problem = 1, TOO_DEEP
             words = self._local_names - known
             known |= words
 
@@ -210,6 +211,14 @@ class Index:
         operator.autograd = call
         if isinstance(backward, Scope) and _is_function(backward):
             operator.backward = backward
+
+
+@contextlib.contextmanager
+def _within_depth(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        source.problem = 1, TOO_DEEP
 
 
 def _called_name(func: ast.expr | None) -> str:

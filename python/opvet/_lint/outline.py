@@ -14,6 +14,8 @@ from typing import NamedTuple
 # Below these sizes, leaving something out saves too little to pay for parsing it by itself.
 _MIN_FILE_CHARACTERS = 2048
 _MIN_FUNCTION_LINES = 4
+# Blank lines are the quickest way to a function's line numbers, until there are this many.
+_MAX_PADDING = 2000
 
 _HEADER = re.compile(r"\n([ \t]*)def (\w+)\(")
 # The arguments of Triton's decorators are long, and say nothing of what the kernel does.
@@ -52,11 +54,14 @@ def parse(text: str) -> tuple[ast.Module, dict[ast.AST, Gap]]:
 
 def parse_gap(text: str, gap: Gap, line: int) -> ast.stmt:
     """The definition, without its decorators."""
-    if text[gap.start] == "d":
-        block = ast.parse("\n" * (line - 1) + text[gap.start : gap.end]).body
-    else:
-        block = ast.parse("\n" * (line - 2) + "if 1:\n" + text[gap.start : gap.end]).body[0].body  # type: ignore[attr-defined]
-    return block[0]
+    is_indented = text[gap.start] != "d"
+    skipped = line - 1 - is_indented
+    padding = skipped if skipped <= _MAX_PADDING else 0
+    opening = "\n" * padding + "if 1:\n" * is_indented
+    node = ast.parse(opening + text[gap.start : gap.end]).body[0]
+    if padding < skipped:
+        ast.increment_lineno(node, skipped)
+    return node.body[0] if isinstance(node, ast.If) else node
 
 
 def definition_at(tree: ast.Module, line: int) -> ast.stmt | None:

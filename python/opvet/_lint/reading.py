@@ -56,7 +56,7 @@ class Reader:
         if name := self._decorators.opaque(cls):
             subject.unreadable = f"@{name} may change the class"
             return subject
-        if any(f"{cls.name}.{member} = " in cls.source.text for member in members):
+        if cls.name in cls.source.patched:
             subject.unreadable = "one of its methods is replaced"
             return subject
         subject.has_setup_context = not isinstance(setup, str)

@@ -4,7 +4,6 @@ import ast
 import builtins
 import functools
 import itertools
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -213,5 +212,5 @@ def _is_none(node: ast.AST | None) -> bool:
 def _is_reassigned(scope: Scope, name: str) -> bool:
     """Whether another scope may assign the variable."""
     if scope.is_class:
-        return bool(re.search(rf"\.{name}\s*[-+]?=[^=]", scope.source.text))
+        return name in scope.source.assigned_attributes
     return name in scope.source.rebound

@@ -121,10 +121,11 @@ class Scope:
 
     def _is_in_loop(self, line: int) -> bool:
         block = self.node.body if isinstance(self.node, ast.Module | ast.FunctionDef) else []
-        while around := [s for s in block if s.lineno <= line <= (s.end_lineno or 0)]:
-            if isinstance(around[0], ast.For | ast.While):
+        while at := bisect.bisect_right(block, line, key=_first_line):
+            around = block[at - 1]
+            if isinstance(around, ast.For | ast.While) and line <= (around.end_lineno or 0):
                 return True
-            block = [statement for inner in blocks_of(around[0]) for statement in inner]
+            block = sorted((s for inner in blocks_of(around) for s in inner), key=_first_line)
         return False
 
     def nodes_on(self, lines: Sequence[int]) -> Iterator[tuple[ast.AST, "Scope"]]:
@@ -148,6 +149,10 @@ class Scope:
 def _spans(lines: Sequence[int], first: int, last: int) -> bool:
     at = bisect.bisect_left(lines, first)
     return at < len(lines) and lines[at] <= last
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return statement.lineno
 
 
 def _last_line(binding: Binding) -> int:

@@ -8,6 +8,7 @@ import io
 import re
 import stat
 import tokenize
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ MAX_FILE_BYTES = 4 * 2**20
 TOO_DEEP = "it is nested more deeply than Python's recursion limit allows"
 
 _SUPPRESSION = re.compile(r"#\s*opvet:\s*ignore\[([^\]]*)\]")
+_ATTRIBUTE_ASSIGNMENT = re.compile(r"\.(\w++) *(?::[^=\n]*|[-+])?=(?!=)")
+_PATCH = re.compile(r"\.(?:forward|setup_context|backward|vjp) = ")
 _REBINDING = re.compile(r"(?:global|nonlocal) ([\w, ]+)")
 # The parser's stack overflows as a MemoryError.
 _PARSE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError)
@@ -110,6 +113,24 @@ class Source:
                 if token.type == tokenize.COMMENT and (lists := _SUPPRESSION.findall(token.string)):
                     found[token.start[0]] = {code.strip() for code in ",".join(lists).split(",")}
         return found
+
+    @functools.cached_property
+    def assigned_attributes(self) -> Counter[str]:
+        """How often each name is the `b` of an `a.b = ...`."""
+        return Counter(_ATTRIBUTE_ASSIGNMENT.findall(self.text))
+
+    @functools.cached_property
+    def set_beside_grad_fn(self) -> set[str]:
+        """If it mentions `grad_fn`, which is a ctx, the attributes that it sets by another name."""
+        matches = _ATTRIBUTE_ASSIGNMENT.finditer(self.text if "grad_fn" in self.text else "")
+        return {match[1] for match in matches if not self.text.endswith("ctx", 0, match.start())}
+
+    @functools.cached_property
+    def patched(self) -> set[str]:
+        """The names of the classes whose methods it replaces, as in `Fn.backward = f`."""
+        starts = (match.start() for match in _PATCH.finditer(self.text))
+        lines = (self.text[self.text.rfind("\n", 0, start) + 1 : start] for start in starts)
+        return {line.strip().rpartition(".")[2] for line in lines}
 
     @functools.cached_property
     def rebound(self) -> set[str]:

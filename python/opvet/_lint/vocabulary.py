@@ -11,6 +11,8 @@ from opvet._lint.source import Source
 _USE = re.compile(r"(?!\w| (?!as |if |else )[a-z]+ )|(?<=class) ")
 # Before a word: the start of a longer one, or an owner that has nothing of the project's.
 _NO_USE = re.compile(r"(?<=\w)|(?<=\bdef )|(?<=\btl\.)|(?<=\bself\.)|(?<=[^.]\btorch\.)")
+# One pass over every word costs about as much as this many searches for one.
+_MAX_SEARCHES = 64
 _IMPORTED = re.compile(rb"import(?:[ \t]*\([^)]*|(?:.*\\\r?\n)*.*)")
 _WORD_BYTES = bytes(c if c > 127 or chr(c).isalnum() or c in b"_*" else 32 for c in range(256))
 
@@ -44,15 +46,21 @@ def _words(text: bytes) -> set[bytes]:
     return set(text.translate(_WORD_BYTES).split())
 
 
-def lines_with(text: str, words: set[str]) -> list[int]:
-    """Where the words may be code that matters. A hit in a function has that function parsed."""
-    starts = []
+def _occurrences(text: str, words: set[str]) -> Iterator[tuple[int, int]]:
+    if len(words) > _MAX_SEARCHES:
+        yield from (match.span() for match in re.finditer(r"\w+", text) if match[0] in words)
+        return
     for word in words:
         at = text.find(word)
         while at >= 0:
-            if _USE.match(text, at + len(word)) and not _NO_USE.match(text, at):
-                starts.append(at)
+            yield at, at + len(word)
             at = text.find(word, at + len(word))
+
+
+def lines_with(text: str, words: set[str]) -> list[int]:
+    """Where the words may be code that matters. A hit in a function has that function parsed."""
+    found = _occurrences(text, words)
+    starts = [at for at, end in found if _USE.match(text, end) and not _NO_USE.match(text, at)]
     lines, line, counted = [], 1, 0
     for start in sorted(starts):
         line += text.count("\n", counted, start)

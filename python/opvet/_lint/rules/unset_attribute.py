@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Iterator
 
 from opvet._lint.rules.fault import Fault
-from opvet._lint.scopes import Scope, last_name
+from opvet._lint.scopes import Scope
 from opvet._lint.subject import Subject
 
 # What every ctx has. Private names are left alone: torch and its decorators set several.
@@ -25,6 +25,7 @@ BUILT_IN = frozenset(
         "needs_input_grad",
         "next_functions",
         "non_differentiable",
+        "output_grad_dtypes",
         "register_hook",
         "register_prehook",
         "requires_grad",
@@ -34,6 +35,7 @@ BUILT_IN = frozenset(
         "saved_tensors",
         "saved_variables",
         "set_materialize_grads",
+        "set_output_grad_dtype",
         "to_save",
     ]
 )
@@ -76,12 +78,11 @@ def _is_set_unseen(subject: Subject, name: str) -> bool:
     lineage = subject.resolver.lineage(subject.cls) if subject.cls else []
     classes = [base for base in lineage if isinstance(base, Scope)]
     sources = {subject.site.source, *(call.scope.source for call in subject.calls)}
-    trees = [source.whole_tree for source in sources if "grad_fn" in source.text]
     for cls in classes:
         assert isinstance(cls.node, ast.ClassDef)
         if any(_stores(cls.child(node).node, name) for node in cls.node.body):
             return True
-    return any(last_name(store.value) != "ctx" for tree in trees for store in _stores(tree, name))
+    return any(name in source.set_beside_grad_fn for source in sources)
 
 
 def _stores(tree: ast.AST, name: str) -> list[ast.Attribute]:
