@@ -4,9 +4,9 @@ import pytest
 
 from tests.sweep.pytorch_sweep import sweep
 
-SHARDS = 16  # One of them is long: grid_sampler_3d has samples of five million elements.
+SHARDS = 16
 
 
 @pytest.mark.parametrize("shard", range(1, SHARDS + 1))
 def test_op_db(opvet_device, shard):
-    assert sweep(opvet_device, "--shard", f"{shard}/{SHARDS}", "--timeout", "3000") == 0
+    assert sweep(opvet_device, "--shard", f"{shard}/{SHARDS}") == 0

@@ -16,6 +16,8 @@ from opvet._sweep.sweep import Sweep
 
 _STATUSES: tuple[Status, ...] = ("passed", "failed", "inconclusive", "skipped")
 _SAMPLES = 5
+# op_db's slowest, grid_sampler_3d, takes seven minutes of a fast core.
+_TIMEOUT = 1800
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         metavar="SECONDS",
         type=positive,
-        default=600,
-        help="for one operator in one dtype (default: 600)",
+        default=_TIMEOUT,
+        help=f"for one operator in one dtype (default: {_TIMEOUT})",
     )
     parser.add_argument("--verbose", action="store_true", help="list every result")
     reporting.add_arguments(parser)
