@@ -1,5 +1,6 @@
 """The manual's pages, as GitHub reads them."""
 
+import functools
 import re
 from collections import Counter
 from pathlib import Path
@@ -57,9 +58,14 @@ class Page:
             target = here.parent / path if path else here
             if not target.exists():
                 broken.append(path)
-            elif anchor and target.suffix == ".md" and anchor not in Page(target).anchors():
+            elif anchor and target.suffix == ".md" and anchor not in _anchors_of(target):
                 broken.append(f"{path}#{anchor}")
         return broken
+
+
+@functools.cache
+def _anchors_of(file):
+    return Page(file).anchors()
 
 
 PAGES = [Page(file) for file in [TOP / "README.md", *sorted(TOP.glob("docs/**/*.md"))]]

@@ -99,7 +99,7 @@ def liger_kernel() -> Iterator[Case]:
 
 
 def fla_core() -> Iterator[Case]:
-    def case(module: str, name: str, *args: Any, **kwargs: Any) -> Case:
+    def case(module: str, name: str, /, *args: Any, **kwargs: Any) -> Case:
         return Case(name, getattr(importlib.import_module(f"fla.{module}"), name), args, kwargs)
 
     def decay(*shape: int) -> Tensor:
