@@ -19,7 +19,7 @@ from torch import Tensor
 
 import opvet
 from opvet import _native, _torch_private
-from opvet._hooks import tree
+from opvet._hooks import functions, tree
 
 _DEVICE = flags.DEFINE_enum("device", "cpu", ["cpu", "cuda"], "Where the tensors are.")
 _ONLY = flags.DEFINE_string("only", "", "Runs the operators whose name contains this.")
@@ -103,11 +103,12 @@ def main(argv: Sequence[str]) -> int:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     totals = Counter({"operators": len(ops), "problems": 0})
-    for op in ops:
-        print(op.full_name, file=sys.stderr, flush=True)
-        for problem in dict.fromkeys(_problems(op, totals)):
-            totals["problems"] += 1
-            print(f"{op.full_name}, {problem}", flush=True)
+    with functions.installed():  # Or each of the many watches would patch all Functions anew.
+        for op in ops:
+            print(op.full_name, file=sys.stderr, flush=True)
+            for problem in dict.fromkeys(_problems(op, totals)):
+                totals["problems"] += 1
+                print(f"{op.full_name}, {problem}", flush=True)
     print(*(f"{count:,} {what}" for what, count in totals.items()), sep="\n")
     return int(totals["problems"] > 0)
 
