@@ -79,7 +79,7 @@ def run(subject: Subject, options: Options) -> Report:
         with warnings.catch_warnings(action="ignore"):
             for check in options.checks:
                 ledger.add(check, example, _on_example(check, example, options, ledger, stopped))
-            if not stopped:
+            if options.variations and not stopped:
                 with functions.installed():
                     attempts += _try_variations(example, options, ledger)
     results = [row for check in options.checks for row in ledger.results(subject.name, check)]
