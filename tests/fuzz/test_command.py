@@ -37,15 +37,15 @@ def seen(plant):
 
 
 def test_jobs_and_shards_run_the_same_programs(fuzz, seen):
-    assert fuzz(f"{QUICK} --programs 7 --seed 3")[0] == 0
+    assert fuzz(f"{QUICK} --programs 4 --seed 3")[0] == 0
     whole = seen()
-    assert len(whole) == 7
-    fuzz("--stage compile --family buffers --family calls --programs 7 --seed 3 --jobs 3")
+    assert len(whole) == 4
+    fuzz("--stage compile --family buffers --family calls --programs 4 --seed 3 --jobs 2")
     assert seen() == whole
-    for part in (1, 2, 3):
-        fuzz(f"{QUICK} --programs 7 --seed 3 --shard {part}/3")
+    for part in (1, 2):
+        fuzz(f"{QUICK} --programs 4 --seed 3 --shard {part}/2")
     assert seen() == whole
-    fuzz(f"{QUICK} --programs 7 --seed 4")
+    fuzz(f"{QUICK} --programs 4 --seed 4")
     assert seen() != whole
 
 

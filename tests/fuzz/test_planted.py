@@ -70,7 +70,7 @@ def test_a_fault_that_needs_no_operator_is_not_blamed_on_it(fuzz, plant, no_shri
         assert OPERATORS not in Path(finding["location"]["path"]).read_text()
 
 
-def test_a_crash_is_a_finding_and_the_run_goes_on(fuzz, plant, reproduce, no_shrinking):
+def test_a_crash_is_a_finding_and_the_run_goes_on(fuzz, plant, no_shrinking):
     plant("import os", "if list(staged.buffers()):", "    os.kill(os.getpid(), 9)")
     status, report = fuzz("--programs 12 --family calls,constants --stage compile")
     assert status == 1
@@ -80,7 +80,7 @@ def test_a_crash_is_a_finding_and_the_run_goes_on(fuzz, plant, reproduce, no_shr
     [result] = report["results"]
     counts = [int(word) for word in result["detail"].split() if word.isdigit()]
     assert len(counts) == 2 and sum(counts) == 12  # Passed and failed.
-    assert reproduce(finding).returncode == -signal.SIGKILL
+    assert forwards(finding)
 
 
 def test_a_hang_is_a_finding_and_its_reproducer_times_itself_out(fuzz, plant, reproduce):

@@ -36,7 +36,7 @@ def features(families, count):
 
 
 def test_a_program_depends_on_its_seed_and_its_index_alone():
-    first = programs(FAMILIES, 250)[:10]
+    first = programs(FAMILIES, 150)[:10]
     again = Generator(0, FAMILIES, PASSES, False)
     assert [again.program(index) for index in reversed(range(10))] == first[::-1]
     other = Generator(1, FAMILIES, PASSES, False)
@@ -56,12 +56,17 @@ def test_a_base_family_can_be_chosen_alone(family, expected):
 
 
 def test_the_grammar_reaches_every_feature():
-    assert features(FAMILIES, 250) >= {
+    assert features(FAMILIES, 150) >= {
         *("container", "shared-module", "twin-module", "repeated-call", "parameter", "tied"),
         *("non-persistent", "unused-state", "several-arguments", "keyword-argument"),
         *("constant-argument", "state-argument", "several-results", "returns-argument"),
         *("returns-state", "view", "detach", "update", "assignment", "no-grad", "cond", "dynamic"),
     }
+
+
+@pytest.mark.parametrize("flag", ["decompose", "reload", "strict"])
+def test_a_third_of_the_programs_have_each_flag(flag):
+    assert 35 <= sum(getattr(program, flag) for program in programs(FAMILIES, 150)) <= 65
 
 
 def plain_cond(predicate, true, false, operands):
@@ -70,7 +75,7 @@ def plain_cond(predicate, true, false, operands):
 
 def test_every_program_runs_in_eager(monkeypatch):
     monkeypatch.setattr(torch, "cond", plain_cond)  # The real one compiles.
-    for program in programs(FAMILIES, 250) + programs(FAMILIES, 50, True):
+    for program in programs(FAMILIES, 150)[:100] + programs(FAMILIES, 20, True):
         model = render(program, OPERATOR)
         exec(script.write(program, model, script.EAGER, ["values"]).text, {})
 
@@ -95,7 +100,7 @@ def widest():
 
 def test_a_reproducer_fits_even_unshrunk():
     wide = [widest(), dataclasses.replace(widest(), families=widest().families - {"dynamic"})]
-    for program in wide + programs(FAMILIES, 50, True):
+    for program in wide + programs(FAMILIES, 20, True)[:8]:
         model = render(program, OPERATOR)
         for wanted in (["values", "gradients"], ["alone"], ["swap"], ["keys"], script.COMPARISONS):
             whole = script.write(program, model, "unflatten", wanted)

@@ -28,7 +28,7 @@ def test_each_known_finding_has_its_reproducer():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("path", FAULTS, ids=lambda path: path.stem)
 def test_the_fault_is_there(path):
-    error = re.search(r": (\w+) in ", subject(path))
+    error = re.search(r": (\w*(Error|Iteration))", subject(path))
     with pytest.raises(Exception) as raised:
         runpy.run_path(str(path))
     assert raised.type.__name__ == (error[1] if error else "AssertionError")

@@ -138,6 +138,9 @@ def _programs(
 
     @st.composite
     def programs(draw: st.DrawFn) -> Program:
+        # Hypothesis makes its second example differ from the first in the very first choice. This
+        # one takes that bias, which would otherwise make a costly flag more common.
+        draw(st.booleans())
         # Each program leaves some families out, or a common fault would hide the rare ones.
         return Program(
             decompose="decompose" in passes and _pick(draw, False, False, True),

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
-from collections import Counter
 from collections.abc import Callable
 
 from opvet._fuzz.generate import Generator, Stop
@@ -32,7 +30,6 @@ class Shrinker:
         self._original = failure
         self.best = dataclasses.replace(failure, script=self._script(failure.program))
         self._answers = {self.best.script.text: True}
-        self._sound: list[Counter[str]] = []  # The lines of each script that passed.
         self._spared: set[str] = set()
         self._runs, self._proposals = _RUNS, _PROPOSALS
 
@@ -75,11 +72,7 @@ class Shrinker:
         features = self._original.script.features
         same_operator = ("operator" in script.features) == ("operator" in features)
         smaller = size(script) < size(self.best.script)
-        if not (smaller and same_operator and script.features <= features):
-            return False
-        # A part of a script that passed hardly ever fails.
-        lines = _lines(script)
-        return not any(lines <= sound for sound in self._sound)
+        return smaller and same_operator and script.features <= features
 
     def _try(self, program: Program) -> bool:
         script, symptom = self._attempt(program)
@@ -98,8 +91,6 @@ class Shrinker:
         script, verdict = self._rig.attempt(
             program, original.script.stage, original.symptom.comparisons
         )
-        if verdict == "passed" and program.stand_in == original.program.stand_in:
-            self._sound.append(_lines(script))
         symptom = verdict if isinstance(verdict, Symptom) else None
         if symptom and symptom.code == "crash":
             self._runs -= _HANG_RUNS if symptom.hung else _CRASH_RUNS
@@ -110,8 +101,3 @@ class Shrinker:
 
 def size(script: Script) -> int:
     return len(script.text) + _CHARACTERS_PER_FEATURE * len(script.features)
-
-
-def _lines(script: Script) -> Counter[str]:
-    """Without the numbers of modules and values, which shift when one is deleted."""
-    return Counter(re.sub(r"\b([Mmv])\d", r"\1", text) for _, text in script.lines)
