@@ -190,6 +190,11 @@ def test_a_lazily_negated_argument_that_the_schema_declares_as_written():
     assert not report.findings and "written as declared: x" in report.results[0].detail
 
 
+def test_a_frozen_input_that_is_overwritten_with_one_that_requires_grad():
+    args = (X, randn(3, 4, seed=1))
+    assert not opvet.check(Tensor.mul_, args, only=["backward"], vary=["grads"]).findings
+
+
 def test_a_sparse_argument():
     # PyTorch's own backward raises after a forward under autocast.
     args = (torch.eye(3).to_sparse(), X)

@@ -53,7 +53,8 @@ def forward_answer(run: Run, written: tuple[str, ...]) -> Answer:
 
 def backward_answer(run: Run, cotangents: Mapping[str, Tensor]) -> Answer:
     """Zeros stand for no gradient. Backward gets `cotangents` uncopied. Raises BackwardRaised."""
-    wanted = [name for name, copy in run.inputs.items() if copy.leaf.requires_grad]
+    # A frozen input that forward overwrites comes to require grad too, and is then no leaf.
+    wanted = [k for k, copy in run.inputs.items() if copy.leaf.requires_grad and copy.leaf.is_leaf]
     if not wanted or not cotangents:
         return {}
     return {
