@@ -83,7 +83,7 @@ class Reference:
             if result is None or result.shape != cotangent.shape:
                 return {}
             cotangents[names.get(ours, ours)] = cotangent.to(result.dtype)
-        wanted = [name for name, copy in run.inputs.items() if copy.leaf.requires_grad]
+        wanted = [k for k, c in run.inputs.items() if c.leaf.requires_grad and c.leaf.is_leaf]
         if not cotangents or not wanted:
             return {}
         arguments = {
