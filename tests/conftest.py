@@ -17,3 +17,5 @@ _ROOT = Path(__file__).absolute().parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(_ROOT / "python"), str(_ROOT), os.environ.get("PYTHONPATH")])
 )
+# Bazel sets this, and a script could then not import what lies beside it.
+os.environ.pop("PYTHONSAFEPATH", None)
