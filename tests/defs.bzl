@@ -3,7 +3,7 @@
 load("//tools:defs.bzl", "opvet_test")
 load("//tools:testing.bzl", "DEFAULT_ARCHS")
 
-def python_tests(name, srcs = None, gpu = False, deps = [], data = [], **kwargs):
+def python_tests(name, srcs = None, gpu = False, deps = [], data = [], timeout = "long", **kwargs):
     """An opvet_test with this repository's pytest configuration and tests.support.
 
     Args:
@@ -12,6 +12,7 @@ def python_tests(name, srcs = None, gpu = False, deps = [], data = [], **kwargs)
       gpu: whether to run on each GPU architecture too.
       deps: for opvet_test.
       data: for opvet_test.
+      timeout: for opvet_test. A folder can take minutes on a busy machine.
       **kwargs: for opvet_test.
     """
     opvet_test(
@@ -20,6 +21,9 @@ def python_tests(name, srcs = None, gpu = False, deps = [], data = [], **kwargs)
         archs = DEFAULT_ARCHS if gpu else ["cpu"],
         data = data + ["//:pyproject.toml"],
         deps = deps + ["//tests:support"],
+        # Bazel gives a test one core, and OpenMP's idle threads spin on the others.
+        env = {"OMP_NUM_THREADS": "1"},
+        timeout = timeout,
         **kwargs
     )
 
