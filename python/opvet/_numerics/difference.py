@@ -76,7 +76,8 @@ def difference(
 def gap(a: Tensor, b: Tensor) -> Tensor:
     """|a - b|, where like infinities and NaNs are equal and unlike ones infinitely apart."""
     same = (a == b) | (a.isnan() & b.isnan())
-    return (a - b).abs_().nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(same, 0)
+    # Not abs_(): a gradient can be an immutable ZeroTensor, and so then is the difference.
+    return (a - b).abs().nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(same, 0)
 
 
 def worst_element(actual: Tensor, expected: Tensor, error: Tensor) -> str:
