@@ -73,15 +73,14 @@ def run(subject: Subject, options: Options) -> Report:
     )
     ledger = Ledger(options.ignored)
     attempts: list[Attempt] = []
-    with subject.session(), last_words.enabled():
+    with subject.session(), last_words.enabled(), functions.installed():
         stopped = _try_example(example, options)
         # The operator has had its say. Its warnings on opvet's own samples are nobody's concern.
         with warnings.catch_warnings(action="ignore"):
             for check in options.checks:
                 ledger.add(check, example, _on_example(check, example, options, ledger, stopped))
-            if options.variations and not stopped:
-                with functions.installed():
-                    attempts += _try_variations(example, options, ledger)
+            if not stopped:
+                attempts += _try_variations(example, options, ledger)
     results = [row for check in options.checks for row in ledger.results(subject.name, check)]
     return Report(ledger.findings(), results, options.strict, attempts)
 

@@ -14,7 +14,7 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 from opvet import _torch_private
-from opvet._hooks import patching, running, tree, uncompiled
+from opvet._hooks import dispatching, patching, running, tree, uncompiled
 from opvet._hooks.patching import Invocation
 from opvet._hooks.records import (
     NO_EFFECTS,
@@ -129,6 +129,7 @@ def installed() -> Iterator[None]:
     global _users
     with _lock:
         if not _users:
+            _patches.enter_context(dispatching.observably())
             _patches.enter_context(patching.intercepting(_intercept, _on_saved_tensors))
         _users += 1
     try:

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.library import CustomOpDef
 
 from opvet import _native
 from opvet._hooks import tree
@@ -64,4 +65,7 @@ def observe(subject: Subject, sample: Sample) -> Observation:
         for name, tensor in snapshot.tensors.items()
         if not footprint_of(tensor).known
     ]
-    return Observation(run, [*inner.calls, whole], inner.blind_spots + unreadable)
+    unseen = inner.blind_spots
+    if isinstance(subject.identity.call, CustomOpDef) and not (inner.calls or unseen):
+        unseen = ["the call went past torch's dispatcher, so it was not held to its schema"]
+    return Observation(run, [*inner.calls, whole], unseen + unreadable)

@@ -6,7 +6,8 @@ import sysconfig
 PROGRAM = """
 import torch, opvet
 
-def scale(x):
+@torch.library.custom_op("installed::scale", mutates_args=())
+def scale(x: torch.Tensor) -> torch.Tensor:
     x.data[0] += 1
     return 2 * x
 
