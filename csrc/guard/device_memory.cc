@@ -25,8 +25,8 @@ namespace {
 constexpr size_t kMostHeldBytes = size_t{64} << 20;
 
 // Blocks up to the first size are painted ahead, up to the second at a time and the third in all.
-constexpr size_t kLargestStocked = size_t{256} << 10;
-constexpr size_t kMostRefillBytes = size_t{2} << 20, kMostStockBytes = size_t{32} << 20;
+constexpr size_t kLargestStocked = size_t{2} << 20;
+constexpr size_t kMostRefillBytes = size_t{8} << 20, kMostStockBytes = size_t{64} << 20;
 // What AreIntact copies to the host at a time.
 constexpr int64_t kMostCopiedBytes = int64_t{16} << 20;
 
@@ -41,16 +41,32 @@ void WaitForDevice(c10::Device device) {
 struct Stock {
   std::vector<at::Tensor> blocks;
   size_t refill = 1;  // It doubles, so that no more are painted in vain than are used.
+  uint64_t last_use = 0;
 };
 
 // The caching allocator hands a freed block only to the stream that it was allocated on. So all
 // that has to wait for a block's last use is the guard's own next allocation.
 struct DevicePool {
+  // Gives up the stocks that have gone unused the longest. The caller frees their blocks.
+  std::vector<at::Tensor> MakeRoom(size_t bytes) {
+    std::vector<at::Tensor> dropped;
+    while (stock_bytes + bytes > kMostStockBytes) {
+      auto& [kind, stock] = *std::ranges::min_element(stocks, {}, [](const auto& entry) {
+        return std::pair(entry.second.blocks.empty(), entry.second.last_use);
+      });
+      stock_bytes -= stock.blocks.size() * kind.first;
+      std::ranges::move(stock.blocks, std::back_inserter(dropped));
+      stock = {};
+    }
+    return dropped;
+  }
+
   std::optional<c10::Stream> stream;  // The CPU has none.
   std::vector<at::Tensor> held;
   size_t held_bytes = 0;
   std::map<std::pair<size_t, Word>, Stock> stocks;  // Only while memory is held back.
   size_t stock_bytes = 0;
+  uint64_t uses = 0;
   // How often memory has gone back to the allocator unwaited for, and how often before a wait.
   uint64_t returns = 0, returns_waited_for = 0;
 };
@@ -147,18 +163,20 @@ at::Tensor TakePaintedBlock(c10::Device device, size_t size, Word word) {
   std::unique_lock lock(pools.mutex);
   DevicePool& pool = pools.of_device[device];
   if (Stock& stock = pool.stocks[{size, word}]; stock.blocks.empty()) {
-    const bool has_room = pools.holds > 0 && pool.stock_bytes < kMostStockBytes;
-    const size_t count = has_room ? stock.refill : 1;
+    const size_t count = pools.holds > 0 ? stock.refill : 1;
     stock.refill = std::min(2 * stock.refill, kMostRefillBytes / size);
+    std::vector<at::Tensor> dropped = pool.MakeRoom(count * size);
     lock.unlock();
+    dropped.clear();
     std::vector<at::Tensor> blocks = PaintBlocks(device, size, word, count);
     lock.lock();
     std::ranges::move(blocks, std::back_inserter(pool.stocks[{size, word}].blocks));
     pool.stock_bytes += count * size;
   }
-  std::vector<at::Tensor>& blocks = pool.stocks[{size, word}].blocks;
-  at::Tensor block = std::move(blocks.back());
-  blocks.pop_back();
+  Stock& stock = pool.stocks[{size, word}];
+  stock.last_use = ++pool.uses;
+  at::Tensor block = std::move(stock.blocks.back());
+  stock.blocks.pop_back();
   pool.stock_bytes -= size;
   return block;
 }

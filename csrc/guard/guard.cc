@@ -4,11 +4,12 @@
 
 #include "csrc/guard/cpu_allocator.h"
 #include "csrc/guard/dispatch_hook.h"
+#include "csrc/guard/host_memory.h"
 #include "csrc/guard/ledger.h"
 
 namespace opvet {
 
-Guard::Guard(GuardOptions options) {
+Guard::Guard(GuardOptions options) : hold_(std::make_unique<HostMemoryHold>()) {
   InstallCpuAllocator();
   if (options.devices || options.cpu_as_device || options.choose) {
     hook_ = std::make_unique<DispatchHook>();
@@ -27,6 +28,7 @@ AllocationTotals Guard::Allocated() const { return ledger_->Allocated(); }
 void Guard::Close() {
   ledger_->Close();
   hook_.reset();
+  hold_.reset();
 }
 
 }  // namespace opvet

@@ -61,6 +61,7 @@ struct AllocationTotals {
 
 class Ledger;
 class DispatchHook;
+class HostMemoryHold;
 
 // Guards nest, and the one opened last serves all threads.
 class Guard {
@@ -82,6 +83,7 @@ class Guard {
   void Close();
 
  private:
+  std::unique_ptr<HostMemoryHold> hold_;
   std::shared_ptr<Ledger> ledger_;
   std::unique_ptr<DispatchHook> hook_;
 };

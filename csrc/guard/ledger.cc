@@ -112,10 +112,12 @@ void Ledger::Close() {
   Table& table = Table::Get();
   const std::lock_guard lock(table.mutex);
   if (!std::exchange(open_, false)) return;
-  for (const auto& [address, block] : table.live) {
-    if (block->watcher != this) continue;
-    block->watcher = nullptr;
-    block->PaintFences(kTripwireBytes, block->fence_word);
+  if (options_.inspect) {
+    for (const auto& [address, block] : table.live) {
+      if (block->watcher != this) continue;
+      block->watcher = nullptr;
+      block->PaintFences(kTripwireBytes, block->fence_word);
+    }
   }
   freed.swap(quarantine_);
   quarantined_bytes_ = 0;

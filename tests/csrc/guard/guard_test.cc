@@ -95,6 +95,20 @@ TEST_P(EitherPath, PoisonsOnlyThePartsThatAreChosen) {
   EXPECT_TRUE(Data(second)[0] == 0 && Data(second)[2] != 0);
 }
 
+TEST(Guard, UsesAFreedBlockAgainAndLeavesNothingOfItsContents) {
+  for (const int64_t size : {101, 5 << 20}) {
+    Guard guard({.poison = 0, .inspect = false});
+    const uint8_t* used = nullptr;
+    for (int turn = 0; turn < 2; ++turn) {
+      const at::Tensor tensor = Bytes(size);
+      EXPECT_EQ(FindDamage({Data(tensor) - 1, static_cast<size_t>(size) + 2}, 0), std::nullopt);
+      EXPECT_TRUE(turn == 0 || Data(tensor) == used);
+      used = Data(tensor);
+      Data(tensor)[-1] = Data(tensor)[0] = Data(tensor)[size] = 1;
+    }
+  }
+}
+
 TEST(Guard, PoisonsFreedMemoryAndFindsAWriteToIt) {
   Guard guard({.poison = kPoison});
   uint8_t* const dangling = Data(Bytes(16).fill_(1));
