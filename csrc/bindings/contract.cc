@@ -94,8 +94,10 @@ class FlatForward {
   py::object Settle(py::handle output, py::handle ctx) {
     try {
       const std::optional<FlatValues> results = FlatValues::Of(output);
-      const std::optional<FlatValues> saved = FlatValues::Of(ctx.attr("to_save"));
-      if (!results || !saved || !ctx.attr("dirty_tensors").is_none()) return py::none();
+      static const py::handle kSaved = PyUnicode_InternFromString("to_save"),
+                              kDirty = PyUnicode_InternFromString("dirty_tensors");
+      const std::optional<FlatValues> saved = FlatValues::Of(ctx.attr(kSaved));
+      if (!results || !saved || !ctx.attr(kDirty).is_none()) return py::none();
       verdict_ = Finish(results->tensors, std::vector<bool>(arguments_.tensors.size()));
       if (*verdict_ || Observer::Collectives() != collectives_at_start) return py::none();
       return saved->tensors.empty() ? py::tuple() : Shared(*saved, *results, ctx);

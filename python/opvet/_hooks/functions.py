@@ -198,26 +198,30 @@ def diverted(interceptor: patching.Interceptor) -> Iterator[None]:
 def _intercept(call: Invocation) -> Any:
     if _thread.diversion is not None:
         return _thread.diversion(call)
-    ctx = call.args[0] if call.args and isinstance(call.args[0], FunctionCtx) else None
+    args = call.args
+    ctx = args[0] if args and isinstance(args[0], FunctionCtx) else None
     contexts = _thread.contexts
     # A method that passes its ctx on, as to a base class, answers for the whole of the work.
     delegated = contexts and ctx is not None and any(ctx is other for other in contexts)
-    if not _subscribers or delegated or call.cls.__module__.startswith(_PLUMBING):
+    if not _subscribers or delegated:
         return call.run()
+    if (facts := call.memo.get(len(args))) is None:
+        if call.cls.__module__.startswith(_PLUMBING):
+            return call.run()
+        facts = call.memo[len(args)] = _facts_of(call)
     contexts.append(ctx)
     try:
         if call.method == "forward":
-            return _forward(call, ctx)
+            return _forward(call, facts, ctx)
         if call.method == "setup_context":
             return _setup_context(call)
         # Without a real ctx, it was called by hand.
-        return call.run() if ctx is None else _backward(call, ctx)
+        return call.run() if ctx is None else _backward(call, facts, ctx)
     finally:
         contexts.pop()
 
 
-def _forward(call: Invocation, ctx: Any) -> Any:
-    facts = _facts_of(call)
+def _forward(call: Invocation, facts: _Facts, ctx: Any) -> Any:
     given = call.args if ctx is None else call.args[1:]
     for herald in () if facts.generated else _heralds:
         herald(call.cls, facts.builtin, given, call.kwargs)
@@ -328,8 +332,8 @@ def _shared(
     return found
 
 
-def _backward(call: Invocation, ctx: Any) -> Any:
-    facts, measurement, effects = _facts_of(call), _Measurement(), NO_EFFECTS
+def _backward(call: Invocation, facts: _Facts, ctx: Any) -> Any:
+    measurement, effects = _Measurement(), NO_EFFECTS
     with measurement:
         measurement.add(tree.named_tensors(facts.parameters[1:], call.args[1:], call.kwargs))
     _thread.unread[id(ctx)] = measurement

@@ -35,9 +35,12 @@ class Invocation:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dynamo: Any  # Dynamo's hook on frames, which is off while the interceptor runs.
+    memo: dict[Any, Any]  # For the interceptor. Later calls of this `fn` in `cls` may get the same.
 
     @frames.forwarding
     def run(self) -> Any:
+        if self.dynamo is None:
+            return self.fn(*self.args, **self.kwargs)
         ours = _torch_private.set_eval_frame(self.dynamo)
         try:
             return self.fn(*self.args, **self.kwargs)
@@ -63,14 +66,27 @@ class _Method:
         self.original, self.name = original, name
         self.interceptor, self.is_idle = interceptor, is_idle
         self.own = own  # As opposed to inherited from a mixin.
+        self._latest: _Bound | None = None  # Only of a static method, which binds nothing.
 
     @uncompiled.all_frames
     def __get__(self, instance: object, owner: type) -> Any:
+        bound = self._latest
+        if (
+            bound
+            and bound._owner is owner
+            and not (self.is_idle() or uncompiled.dynamo_is_looking())
+        ):
+            return bound
         bind = getattr(type(self.original), "__get__", None)
         fn = bind(self.original, instance, owner) if bind else self.original
         if isinstance(fn, _Bound):  # As after `forward = staticmethod(Other.forward)`.
             fn = fn.__wrapped__
-        return fn if self.is_idle() or uncompiled.dynamo_is_looking() else _Bound(fn, owner, self)
+        if self.is_idle() or uncompiled.dynamo_is_looking():
+            return fn
+        bound = _Bound(fn, owner, self)
+        if type(self.original) is staticmethod:
+            self._latest = bound
+        return bound
 
 
 class _Bound:
@@ -78,16 +94,21 @@ class _Bound:
 
     def __init__(self, fn: Callable[..., Any], owner: type, method: _Method) -> None:
         self.__wrapped__, self._owner, self._method = fn, owner, method
+        self._memo: dict[Any, Any] = {}
 
     @uncompiled.this_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         method = self._method
         dynamo = _torch_private.set_eval_frame(None)
         try:
-            call = Invocation(self._owner, method.name, self.__wrapped__, args, kwargs, dynamo)
-            return method.interceptor(call)
+            return method.interceptor(
+                Invocation(
+                    self._owner, method.name, self.__wrapped__, args, kwargs, dynamo, self._memo
+                )
+            )
         finally:
-            _torch_private.set_eval_frame(dynamo)
+            if dynamo is not None:
+                _torch_private.set_eval_frame(dynamo)
 
     @frames.forwarding
     @uncompiled.all_frames
