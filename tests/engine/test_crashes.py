@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -130,6 +132,43 @@ def test_an_operator_that_needs_its_threads_is_checked_in_this_process(monkeypat
             lambda x: x * pool.submit(int, 2).result(), randn(2), only=["gradient"], vary=["dtypes"]
         )
     assert not report.findings and {one.status for one in report.variations} == {"tried"}
+
+
+def test_forward_is_still_rehearsed_in_a_fork_where_backward_cannot_be():
+    here = os.getpid()
+
+    def backward(grad):
+        if os.getpid() != here:
+            raise RuntimeError("autograd's threads are not in this fork")
+        return grad
+
+    kernel = kernel_with(segfault)
+    options = {"only": ["gradient"], "vary": ["sizes", "dtypes"]}
+    report = check(lambda x: planted(torch.clone, backward)(kernel(x)), randn(6), **options)
+    assert {finding.code for finding in report.findings} == {"crash", "gradient-mismatch"}
+
+
+# Past a depth of 60, a backward within a backward goes to a new thread.
+AFTER_AUTOGRADS_THREADS = """
+import torch, opvet
+from opvet._engine import child
+
+def nest(depth):
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: depth and nest(depth - 1) or None)
+    x.backward()
+
+assert child.can_differentiate()
+nest(70)
+assert not child.can_differentiate()
+args = (torch.ones(3, requires_grad=True),)
+opvet.check(torch.sin, args, only=["gradient"], vary=False, isolate=True, strict=True)
+"""
+
+
+def test_isolation_starts_an_interpreter_once_autograd_refuses_a_fork():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", AFTER_AUTOGRADS_THREADS], env=environment, check=True)
 
 
 def test_a_new_interpreter_gets_closures_and_local_operators(monkeypatch):

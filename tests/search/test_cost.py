@@ -106,6 +106,76 @@ def test_a_layout_is_also_tried_at_the_full_size():
     assert "smaller copy" not in str(finding)
 
 
+def negated(tensors, *_):
+    return [-tensor for tensor in tensors]
+
+
+def many(count=20, **options):
+    return [randn(3, seed=seed, **options) for seed in range(count)]
+
+
+def test_long_lists_are_cut_alike_for_most_calls():
+    calls = collections.Counter()
+
+    def scaled(tensors, scales, pair):
+        calls[len(tensors)] += 1
+        return [t * scale * pair[1] for t, scale in zip(tensors, scales, strict=True)]
+
+    args = (many(), [0.5] * 20, (1.0, 2.0))
+    report = check(scaled, args, only=["state"], vary=["sizes"], max_cases=4)
+    assert not report.findings
+    assert "the first 4 of 20 in tensors and scales" in "".join(report.domain)
+    assert calls[20] < 5 < calls[4]
+
+
+def test_further_arguments_are_cut_to_a_number_that_is_accepted():
+    def in_threes(scale, *tensors):
+        return [scale * a * b + c for a, b, c in zip(*[iter(tensors)] * 3, strict=True)]
+
+    report = check(in_threes, (2.0, *many(36)), only=["mutation"], vary=["sizes"], max_cases=1)
+    assert "the first 6 of 36 in the further arguments" in "".join(report.domain)
+
+
+def test_a_cut_list_keeps_one_element_of_each_kind():
+    tensors = many(40)
+    tensors[7] = randn(3, dtype=torch.float64)
+    report = check(negated, (tensors,), only=["mutation"], vary=["sizes"], max_cases=1)
+    assert "the first 8 of 40" in "".join(report.domain)
+
+
+def test_a_list_of_large_tensors_is_cut_and_then_shrunk():
+    args = ([randn(300, 256, grad=False)[:] for _ in range(16)],)
+    report = check(negated, args, only=["mutation"], vary=["sizes"], max_cases=1)
+    assert "the first 4 of 16 in tensors; tensors[0] is [76, 16]" in "".join(report.domain)
+
+
+@pytest.mark.parametrize(
+    ("fn", "args", "options"),
+    [
+        (negated, (many(), 20), {}),
+        (negated, (many(), randn(60)), {}),
+        (negated, (many(), torch.tensor([19, 0])), {}),
+        (negated, (many(),), {"fixed": ["tensors[9]"]}),
+        (lambda *tensors: negated(tensors), (*many(), randn(4)), {}),
+        (lambda tensors: negated(tensors, tensors[19]), (many(),), {}),
+    ],
+    ids=["count", "flat buffer", "indices", "fixed", "unlike arguments", "refused"],
+)
+def test_a_list_whose_length_may_matter_is_not_cut(fn, args, options):
+    report = check(fn, args, only=["mutation"], vary=["sizes"], max_cases=1, **options)
+    assert not report.findings and not was_shrunk(report)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_gradient_that_is_wrong_at_another_size_is_found_in_a_cut_list(is_faulty, untraced):
+    def each(tensors):
+        factor = 1 + (is_faulty and len(tensors[0]) > 3)
+        return [with_gradient(t, lambda grad: grad * factor).sin() for t in tensors]
+
+    report = check(each, (many(),), only=["gradient"], vary=["sizes"], max_cases=3)
+    assert ["the first 4 of 20" in str(f) for f in report.findings] == [True] * is_faulty
+
+
 @pytest.fixture
 def untraced(monkeypatch):
     """Tracing a wrong gradient to its element and its cause takes most of the time."""
@@ -166,7 +236,7 @@ def test_no_law_is_tested_on_a_huge_case_grown_along_a_second_axis():
 
 @pytest.mark.parametrize(("count", "is_tried"), [(2, True), (40, False)])
 def test_a_huge_size_is_left_out_if_too_many_tensors_would_have_it(count, is_tried):
-    args = ([randn(4, grad=False, seed=seed, dtype=torch.complex128) for seed in range(count)],)
-    report = check(lambda tensors: [-t for t in tensors], args, only=["stability"], vary=["sizes"])
+    args = ({i: randn(4, grad=False, seed=i, dtype=torch.complex128) for i in range(count)},)
+    report = check(lambda named: negated(named.values()), args, only=["stability"], vary=["sizes"])
     assert any("[69633]" in attempt.description for attempt in report.variations) == is_tried
     assert any("past 2^15" in attempt.description for attempt in report.variations) != is_tried

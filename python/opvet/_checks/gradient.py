@@ -118,12 +118,15 @@ def _verdict(
         if screening.status != "suspicious":
             return screening if screening.status == "clean" else Undecided("noise hides the slope")
         coarse = trial.quantisation(thorough=True)
+    exact = None
     if not coarse:
-        verdict = derivative.decide()
-        if isinstance(verdict, Agreement) or not (coarse := trial.quantisation(thorough=True)):
-            return verdict
+        exact = derivative.decide()
+        if isinstance(exact, Agreement) or not (coarse := trial.quantisation(thorough=True)):
+            return exact
     on_average = QuantisedGradient(derivative, coarse).decide(thorough=not trial.step)
-    if isinstance(on_average, Trend) or not isinstance(exact := derivative.decide(), Agreement):
+    if isinstance(on_average, Trend):
+        return on_average
+    if not isinstance(exact := exact or derivative.decide(), Agreement):
         return on_average
     # Over long steps `ceil` and a row of poles look like rounding. Their exact derivative is right.
     is_exact = isinstance(on_average, Undecided) or exact.scattered < coarse.noise
@@ -148,9 +151,8 @@ def _is_secondary(trial: Trial) -> bool:
     if trial.step is None or trial.step.stress == "degenerate":
         return False
     costly = trial.work * len(trial.case.differentiable) > _COSTLY
-    return (
-        costly or trial.is_combined or trial.changes(Change.VALUES | Change.MAGNITUDE | Change.HUGE)
-    )
+    by_values = trial.changes(Change.VALUES | Change.MAGNITUDE | Change.HUGE)
+    return costly or by_values or trial.is_combined or trial.is_shortened
 
 
 def _not_covered(trial: Trial) -> Iterator[str]:

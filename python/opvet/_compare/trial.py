@@ -41,6 +41,7 @@ class Trial:
     waiver: str = 'ignore=["{code}"]'
     work: float = 0  # Of one pass, where that has been measured.
     is_combined: bool = False  # Whether it makes several changes, each of which was tried alone.
+    is_shortened: bool = False  # Whether its lists are the first elements of long ones.
     precision: Format | None = None  # The coarsest that the operator is declared to compute in.
     laws: Sequence[Law] = ()  # The declared ones.
     # The example at the other sizes that are known to be safe to run.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,7 @@ _K = TypeVar("_K")
 _ALIGNMENT = 256
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(NamedTuple):
     tensor: Tensor  # What the operator gets.
     leaf: Tensor  # What to differentiate with respect to, even after `tensor` is overwritten.
 

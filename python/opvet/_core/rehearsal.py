@@ -50,11 +50,12 @@ class Rehearsal:
     cost: Cost = field(default_factory=Cost)
     coverage: Coverage = field(default_factory=Coverage)
     strays: bool = False  # Whether an interpreted kernel left one of its arguments.
+    raised: str = ""  # The name of the exception's class, which may not pickle.
 
 
 def rehearse(executor: Executor, case: Case, tracer: Tracer | None = None) -> Rehearsal:
     """Raises Fatal."""
-    refusal, backward_raised, finite, exhausted = None, False, True, False
+    refusal, backward_raised, finite, exhausted, kind = None, False, True, False, ""
     before, strays = interpreter.work(), interpreter.strays()
     tracing = tracer.tracing if tracer else contextlib.nullcontext
 
@@ -72,12 +73,12 @@ def rehearse(executor: Executor, case: Case, tracer: Tracer | None = None) -> Re
         except Raised as raised:
             backward_raised = isinstance(raised, BackwardRaised)
             refusal = None if backward_raised else str(raised)
-            exhausted = raised.out_of_memory
+            exhausted, kind = raised.out_of_memory, type(raised.error).__name__
     # What a child's limit has stopped must not be tried where there is none.
     cost = Cost(sys.maxsize, sys.maxsize, seen.cost.number + 1) if exhausted else seen.cost
     cost = cost._replace(interpreted=interpreter.work() - before)
     coverage, strayed = tracer.coverage() if tracer else Coverage(), interpreter.strays() > strays
-    return Rehearsal(refusal, backward_raised, finite, None, cost, coverage, strayed)
+    return Rehearsal(refusal, backward_raised, finite, None, cost, coverage, strayed, kind)
 
 
 def probe(executor: Executor, case: Case, poison: guard.Poison = guard.ZEROS) -> Run | None:

@@ -1,5 +1,6 @@
 """Does work in a forked process, which reports as it goes and may die at any call."""
 
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -35,6 +36,7 @@ _FINISHED = "finished"
 _GRACE_SECONDS = 0.5
 # A call has not hung before it has taken this many times as long as the others.
 _TIMES_THE_LONGEST, _TIMES_THE_MEAN = 3, 50
+_TRIAL_SECONDS = 20.0  # For a backward of one element.
 # A death counts once it has come again in a fresh process.
 _CONFIRMED = 2
 # Trial calls are avoided one by one, up to these numbers in a task.
@@ -104,6 +106,24 @@ def run(
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if died:
         raise Died(died[0], died[1] or Death(f"the process {ending(status)}"))
+
+
+def can_differentiate() -> bool:
+    """Whether autograd runs in a fork. It refuses once it has started threads for devices.
+
+    A CUDA build of torch starts them even without a GPU, if anything has been traced before the
+    first backward.
+    """
+
+    def backward(send: Send) -> None:
+        with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device="cpu", requires_grad=True).backward()
+            send(True)
+
+    answers: list[bool] = []
+    with contextlib.suppress(Died):
+        run(backward, answers.append, Heartbeat(), lambda _: _TRIAL_SECONDS, quiet=True)
+    return bool(answers)
 
 
 def _listen(

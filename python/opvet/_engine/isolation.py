@@ -44,17 +44,22 @@ def check(job: Job) -> Tally:
         tally, memory = Tally(FindingCollector(options)), Memory()
         runner.run(job, tally, Tasks(Heartbeat(deadline, memory.deaths), memory))
         return tally
-    # A fork has none of this process's threads, and cannot use a device that this one has.
-    has_accelerator = torch.accelerator.is_available()
-    if not options.forks and (has_accelerator or threading.active_count() > 1):
+    # A fork has none of this process's threads.
+    must_spawn = not options.forks and needs_new_interpreter()
+    if must_spawn or (not options.forks and threading.active_count() > 1):
         from opvet._engine import transfer  # It needs cloudpickle, which nothing else does.
 
         try:
             return _in_new_interpreter(transfer.dumps(job), options, deadline)
         except CannotIsolate:
-            if has_accelerator:
+            if must_spawn:
                 raise
     return _supervise(lambda: job, options, deadline)
+
+
+def needs_new_interpreter() -> bool:
+    """A fork cannot use a device that this process has, nor autograd's threads."""
+    return torch.accelerator.is_available() or not child.can_differentiate()
 
 
 def _supervise(load: Callable[[], Job], options: Options, deadline: float | None) -> Tally:

@@ -2,24 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from opvet._compare.trial import Trial
 from opvet._core import compiled
 from opvet._core.case import Case, Step
-from opvet._core.coverage import Coverage, Tracer
+from opvet._core.coverage import Tracer
 from opvet._core.domain import OutsideDomain
 from opvet._core.key import Key
 from opvet._core.rehearsal import Rehearsal
 from opvet._engine.rehearsals import Rehearsals, running
 from opvet._engine.tasks import Crashed, Tasks
 from opvet._numerics.structure import is_plain
-from opvet._vary import shapes
+from opvet._vary import lists, shapes
 from opvet._vary.parameters import Parameters
-from opvet._vary.variation import Space
+from opvet._vary.variation import Budget, Space, Variation
 
+_T = TypeVar("_T")
 # From this size of inputs and results, a pass takes far longer than opvet's own work around it.
 _LARGE_BYTES = 1 << 20
 # A size up to this is often a constant of the kernel's, such as a head's width, and is kept.
@@ -38,32 +39,77 @@ class Miniature(NamedTuple):
     defaults: Mapping[str, int]  # The builder's parameters that make it.
 
 
-def is_large(example: Trial) -> bool:
+def with_shorter_lists(example: Trial, tasks: Tasks, rehearsals: Rehearsals) -> Miniature | None:
+    if not (variations := list(lists.shortened(example))):
+        return None
+    comparison = _Comparison(example, tasks, rehearsals)
+
+    def will_do(variation: Variation) -> bool:
+        return comparison.pays(comparison.work(variation.step.description, lambda: variation))
+
+    found = comparison.searched(lambda: next(filter(will_do, variations), None))
+    return found and Miniature(found.apply(example.case), found.step, {})
+
+
+def with_smaller_sizes(example: Trial, tasks: Tasks, rehearsals: Rehearsals) -> Miniature | None:
     tensors = [*example.case.tensors.values(), *example.observation.run.results.values()]
-    return sum(tensor.nbytes for tensor in tensors if is_plain(tensor)) >= _LARGE_BYTES
-
-
-def find(example: Trial, tasks: Tasks, rehearsals: Rehearsals) -> Miniature | None:
-    """One that keeps every relation, is accepted, and takes the example's branches."""
-    search = _Search(example, tasks, rehearsals)
-    with compiled.suspended():
-        if rehearsals.on_cpu:
-            tasks.start_forking(search.survives, search.values)
-        if not (values := search.values()):
-            return None
-        variation = search.space.variation(values)
-        case = variation.apply(example.case)
+    if sum(tensor.nbytes for tensor in tensors if is_plain(tensor)) < _LARGE_BYTES:
+        return None
+    comparison = _Comparison(example, tasks, rehearsals)
+    search = _SizeSearch(example, rehearsals.budget, comparison)
+    if not (values := comparison.searched(search.values)):
+        return None
+    variation = search.space.variation(values)
     defaults = {search.names[p]: size for p, size in values.items() if p in search.names}
-    return Miniature(case, variation.step, defaults)
+    return Miniature(variation.apply(example.case), variation.step, defaults)
 
 
-class _Search:
+class _Comparison:
+    """Whether a copy keeps every relation, is accepted, and runs the example's lines."""
+
     def __init__(self, example: Trial, tasks: Tasks, rehearsals: Rehearsals) -> None:
-        self._example, self._tasks = example, tasks
+        self._example, self._tasks, self._on_cpu = example, tasks, rehearsals.on_cpu
+        self._usual = tasks.do(
+            ("miniature",), running(example, "forward and backward"), self._rehearse_example
+        )
+
+    def searched(self, search: Callable[[], _T]) -> _T:
+        """Its rehearsals are made in a fork where that can be."""
+        with compiled.suspended():
+            if self._on_cpu:
+                self._tasks.start_forking(self._usual, self._rehearse_example, search)
+            return search()
+
+    def work(self, name: Hashable, make: Callable[[], Variation]) -> float | None:
+        """That of one pass. None if the copy will not do."""
+        message = f"opvet was running {self._example.subject.name} on a smaller copy of the example"
+        with contextlib.suppress(Crashed):  # The variations of size will report it.
+            return self._tasks.once(("miniature", name), message, lambda: self._rehearse(make))
+        return None
+
+    def pays(self, work: float | None) -> bool:
+        return work is not None and _LEAST_SAVING * work <= self._usual.cost.work
+
+    def _rehearse_example(self) -> Rehearsal:
+        return self._example.rehearse(self._example.case, Tracer())
+
+    def _rehearse(self, make: Callable[[], Variation]) -> float | None:
+        try:
+            if (variation := make()).step.doubt:
+                return None
+            found = self._example.rehearse(variation(self._example.case), Tracer())
+        except OutsideDomain:
+            return None
+        return found.cost.work if _outcome(found) == _outcome(self._usual) else None
+
+
+class _SizeSearch:
+    def __init__(self, example: Trial, budget: Budget, comparison: _Comparison) -> None:
+        self._comparison = comparison
         self.names: dict[Hashable, str] = {}
         self.space: Space
         if builder := example.domain.builder:
-            self.space = Parameters(example, rehearsals.budget)
+            self.space = Parameters(example, budget)
             self.names = {
                 (place, None): name
                 for place, (name, declared) in enumerate(builder.parameters.items())
@@ -75,25 +121,18 @@ class _Search:
             self.space = space = shapes.Shapes(example)
             self._parameters = [space.parameter(plan) for plan in _plans(space)]
             self._taken = set(space.dimensions.sizes.values())
-        self._usual = tasks.do(
-            ("miniature",), running(example, "forward and backward"), self._rehearse_example
-        )
-
-    def survives(self) -> bool:
-        again = self._example.rehearse(self._example.case)
-        return not again.refusal and again.backward_raised == self._usual.backward_raised
 
     def values(self) -> dict[Hashable, int]:
         """All the large sizes at once, or else as many as can be added one by one."""
         large = [p for p in self._parameters if self.space.usual(p) > _KEPT]
         values: dict[Hashable, int] = {}
-        work = self._usual.cost.work
+        work = None
         for targets in _TARGETS:
             sizes = dict(self._sizes([p for p in large if p not in values], targets))
             for more in [sizes, *({p: size} for p, size in sizes.items())]:
                 if more.keys() - values.keys() and (less := self._work(values | more)) is not None:
                     values, work = values | more, less
-        return values if _LEAST_SAVING * work <= self._usual.cost.work else {}
+        return values if self._comparison.pays(work) else {}
 
     def _sizes(
         self, parameters: list[Hashable], targets: tuple[int, ...]
@@ -107,41 +146,14 @@ class _Search:
                 yield parameter, size
 
     def _work(self, values: Mapping[Hashable, int]) -> float | None:
-        """That of one pass. None if these sizes will not do."""
-        message = f"opvet was running {self._example.subject.name} on a smaller copy of the example"
-        rehearse = functools.partial(self._rehearse, values)
-        with contextlib.suppress(Crashed):  # The variations of size will report it.
-            return self._tasks.once(("miniature", *values.items()), message, rehearse)
-        return None
-
-    def _rehearse_example(self) -> Rehearsal:
-        return self._example.rehearse(self._example.case, Tracer())
-
-    def _rehearse(self, values: Mapping[Hashable, int]) -> float | None:
-        try:
-            variation = self.space.variation(values)
-            if variation.step.doubt:
-                return None
-            found, usual = (
-                self._example.rehearse(variation(self._example.case), Tracer()),
-                self._usual,
-            )
-        except OutsideDomain:
-            return None
-        alike = _outcome(found) == _outcome(usual)
-        return (
-            found.cost.work if alike and _lines(found.coverage) == _lines(usual.coverage) else None
-        )
+        make = functools.partial(self.space.variation, values)
+        return self._comparison.work(tuple(values.items()), make)
 
 
 def _outcome(rehearsal: Rehearsal) -> tuple[object, ...]:
-    r = rehearsal
-    return r.refusal, r.backward_raised, r.finite, r.reference_accepts
-
-
-def _lines(coverage: Coverage) -> set[object]:
-    """Not the branches, since a loop may no longer repeat."""
-    return {line for line, _ in coverage.branches}
+    """With the lines and not the branches, since a loop may no longer repeat."""
+    r, lines = rehearsal, {line for line, _ in rehearsal.coverage.branches}
+    return r.refusal, r.backward_raised, r.finite, r.reference_accepts, lines
 
 
 def _plans(space: shapes.Shapes) -> Iterator[shapes.Plan]:

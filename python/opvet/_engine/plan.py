@@ -37,7 +37,7 @@ _LEAST_OF_A_KIND, _LEAST_HUGE = 4, 2
 # Without max_cases. A builder's every output is in the domain, so more draws pay there.
 _DRAWS, _BUILDER_DRAWS = 8, 32
 # So many variations of these kinds are tried on a large example too, and not only on its copy.
-_AT_FULL_SIZE = {"flags": 2, "cotangents": 1, "layouts": 1}
+_AT_FULL_SIZE = {"results": 1, "grads": 1, "flags": 2, "cotangents": 1, "layouts": 1}
 # One fork rehearses this many.
 _BATCH = 128
 _PAST_THE_BUDGET = "past the default budget: give max_cases to try more"
@@ -68,7 +68,7 @@ class Plan:
             ("prepare",), f"opvet was running {example.subject.name}", self._prepare
         )
         if self._rehearsals.on_cpu:
-            tasks.start_forking(self._survives, self._rehearse_singles)
+            tasks.start_forking(self._usual, self._rehearse_example, self._rehearse_singles)
         try:
             self._singles()
             if not self._is_settled(()) and not self._tally.stopped:
@@ -84,15 +84,19 @@ class Plan:
         # The copy's draws have used up a limit on the cases.
         if self._tally.stopped or self._options.max_cases or self._is_settled(()):
             return
+        chosen: list[Combination] = []
         for kind in (kind for kind in _AT_FULL_SIZE if kind in self._options.variations):
-            chosen = [
-                v for v in self._wanted(kind) if v.paired and not (v.obstacle or v.step.doubt)
-            ]
-            for variation in chosen[: _AT_FULL_SIZE[kind]]:
+            plain = [v for v in self._wanted(kind) if v.paired and not (v.obstacle or v.step.doubt)]
+            for variation in plain[: _AT_FULL_SIZE[kind]]:
                 step = variation.step
                 description = f"{step.description}, at the example's full size"
-                renamed = variation.but(description=description, number=("full", step.number))
-                self._attempt((renamed,), within_budget=False)
+                chosen.append(
+                    (variation.but(description=description, number=("full", step.number)),)
+                )
+        if chosen:
+            self._tasks.ahead(lambda: list(map(self._rehearsals.accepted, chosen)))
+        for combination in chosen:
+            self._attempt(combination, within_budget=False)
 
     def _prepare(self) -> Rehearsal:
         """Runs all that variations ask of the example, so that their calls count the same."""
@@ -111,10 +115,9 @@ class Plan:
                 )
             return example.rehearse(example.case, self._rehearsals.tracer)
 
-    def _survives(self) -> bool:
+    def _rehearse_example(self) -> Rehearsal:
         with compiled.suspended():
-            again = rehearse(self._example.executor, self._example.case)
-        return not again.refusal and again.backward_raised == self._usual.backward_raised
+            return rehearse(self._example.executor, self._example.case)
 
     @functools.cached_property
     def _parameters(self) -> Parameters | None:

@@ -22,6 +22,7 @@ from opvet._core.subject import Subject
 from opvet._engine import crash_context, miniature
 from opvet._engine.collector import crash_finding
 from opvet._engine.judge import Judge
+from opvet._engine.miniature import Miniature
 from opvet._engine.options import Job, Options
 from opvet._engine.plan import Plan
 from opvet._engine.rehearsals import running
@@ -172,25 +173,34 @@ class _Run:
 
     def _smaller(self, discovery: Discovery, judge: Judge) -> Judge | None:
         """For a smaller copy of a large example."""
-        example, options = judge.example, self._options
-        if "sizes" not in options.variations or not miniature.is_large(example):
+        if "sizes" not in self._options.variations:
             return None
-        if not (found := miniature.find(example, self._tasks, judge.rehearsals)):
-            return None
+        small = None
+        for find in (miniature.with_shorter_lists, miniature.with_smaller_sizes):
+            larger = small or judge
+            if found := find(larger.example, self._tasks, larger.rehearsals):
+                small = self._judge_of(found, discovery, larger) or small
+        return small
+
+    def _judge_of(self, found: Miniature, discovery: Discovery, larger: Judge) -> Judge | None:
         builder = self._builder
         if builder and callable(self._job.args):
             name = builder.name
             builder = Builder(functools.partial(self._job.args, **found.defaults), self._job.kwargs)
             builder.name = name
-        subject = dataclasses.replace(example.subject, example=found.case)
+        subject = dataclasses.replace(larger.example.subject, example=found.case)
         small = self._trial(discovery, subject, builder)
+        if larger.example.is_shortened or len(found.case.leaves) < len(larger.example.case.leaves):
+            small = dataclasses.replace(small, is_shortened=True)
         try:
             self._tasks.do(
                 ("miniature", "forward"), running(small, "forward"), lambda: small.observation
             )
         except (ForwardRaised, Crashed):
             return None
-        return self._judge(small, dataclasses.replace(options, shrunk=found.step))
+        steps = filter(None, [larger.options.shrunk, found.step])
+        step = dataclasses.replace(found.step, description="; ".join(s.description for s in steps))
+        return self._judge(small, dataclasses.replace(self._options, shrunk=step))
 
     @contextlib.contextmanager
     def _noting_size(self, judge: Judge) -> Iterator[None]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from opvet import _native
+from opvet._engine.isolation import needs_new_interpreter
 from opvet._engine.options import Job, Options
 from opvet._model.errors import OpvetError
 from opvet._ranks.declared import BAD_ARGUMENT, Declared
@@ -76,12 +77,12 @@ def running(
     """Afterwards none of its processes is left. A reproducer makes it again by `source`."""
     fn, named = function.fn, function.declared.names
     _prepare()
-    # A fork cannot use a device that this process has. Without one, it can take any callable.
     if torch.accelerator.is_available():
+        function.patience.first = _FIRST_SECONDS_ON_A_GPU
+    if needs_new_interpreter():  # Else the ranks are forked, and can take any callable.
         from opvet._engine import transfer  # It needs cloudpickle.
 
         saved = transfer.dumps(Job(fn, (), {}, Options()))
-        function.patience.first = _FIRST_SECONDS_ON_A_GPU
         load = functools.partial(_program, saved, named, backend)
         function.launcher = Launcher(load, new_interpreter=True)
     else:

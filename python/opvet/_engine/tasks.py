@@ -12,13 +12,8 @@ from typing import Any, TypeVar
 import torch
 
 from opvet._core import guard
-from opvet._core.heartbeat import (
-    Death,
-    Fatal,
-    Heartbeat,
-    Position,
-    context_checked,
-)
+from opvet._core.heartbeat import Death, Fatal, Heartbeat, Position, context_checked
+from opvet._core.rehearsal import Rehearsal
 from opvet._engine import child, crash_context
 from opvet._engine.child import Deaths, Died, Send, Task
 
@@ -65,11 +60,13 @@ class Tasks:
     def __init__(self, heartbeat: Heartbeat, memory: Memory, send: Send | None = None) -> None:
         self.heartbeat, self.memory, self._send = heartbeat, memory, send
         self._forks = False
+        # Where backward cannot run in a fork, a child only tells which tasks it has survived.
+        self._survived: set[Task] | None = None
 
     @property
     def is_contained(self) -> bool:
         """Whether what `once` runs cannot harm the caller."""
-        return self._forks or self._send is not None
+        return (self._forks and self._survived is None) or self._send is not None
 
     def do(self, task: Task, message: str, work: Callable[[], _T], avoiding: bool = False) -> _T:
         """In this process. Raises Crashed instead if it has killed others, and Fatal.
@@ -86,7 +83,8 @@ class Tasks:
         if task not in self.memory.results and not self.memory.deaths.ends(task):
             if self.memory.deaths.count > _MOST_DEATHS:
                 raise TooManyDeaths
-            if self._forks:  # It ends with a result or with deaths, unless it gives up forking.
+            # It ends with a result or with deaths, unless it gives up forking.
+            if self._forks and task not in (self._survived or ()):
                 self.ahead(lambda: self.once(task, message, work))
                 return self.once(task, message, work)
         if task not in self.memory.results:
@@ -117,14 +115,19 @@ class Tasks:
             else:
                 return
 
-    def start_forking(self, survives: Callable[[], bool], work: Callable[[], object]) -> None:
-        """As `ahead`, if the example `survives` in a child. Else all is done in this process."""
+    def start_forking(
+        self, usual: Rehearsal, example: Callable[[], Rehearsal], work: Callable[[], object]
+    ) -> None:
+        """As `ahead`, if the `example` returns in a child. Else all is done in this process."""
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._forks = not (self._send or distributed)  # A child would use the group's sockets.
 
         def there() -> None:
-            if not self.do(EXAMPLE, "opvet was running the example", survives):
+            assert self._send is not None
+            again = self.do(EXAMPLE, "opvet was running the example", example)
+            if again.refusal:
                 raise Fatal(Death("the example needs what a fork does not copy"))
+            self._send((EXAMPLE, again.backward_raised == usual.backward_raised))
             work()
 
         self.ahead(there)
@@ -135,4 +138,10 @@ class Tasks:
         )
 
     def _receive(self, message: tuple[Task, Any]) -> None:
-        self.memory.results[message[0]] = message[1]
+        task, result = message
+        if task == EXAMPLE:
+            self._survived = None if result else self._survived or set()
+        elif self._survived is None:
+            self.memory.results[task] = result
+        else:
+            self._survived.add(task)

@@ -22,6 +22,7 @@ from opvet._model.finding import Finding
 from opvet._model.prose import percent
 from opvet._numerics import precision, symmetry
 from opvet._numerics.lines import LineSampler
+from opvet._numerics.structure import is_plain
 
 # A rounding error is the same in six draws, to within half, about one time in twenty.
 _PERTURBATIONS, _LINES = 6, 3
@@ -70,6 +71,9 @@ class Derivative:
             except ForwardRaised as raised:
                 self._refusal = raised
                 return None
+            given = run.inputs[self.key]
+            if given.leaf is not given.tensor and is_plain(given.leaf):
+                given.leaf.data = case.leaves[self.key]  # Its values are never read, so free them.
             return Evaluated(run.differentiable, partial(pullback, run))
 
         return function

@@ -8,7 +8,6 @@ from typing import Any
 from opvet._compare.trial import Trial
 from opvet._core.case import Case
 from opvet._core.coverage import Coverage, Tracer
-from opvet._core.executor import ForwardRaised
 from opvet._core.rehearsal import Cost, Rehearsal, rehearse
 from opvet._hooks import frames
 from opvet._ranks import control
@@ -46,7 +45,7 @@ class RankTrial(Trial):
     def rehearse(self, case: Case, tracer: Tracer | None = None) -> Rehearsal:
         found, traces, calls = self._traced(case, tracer, "trace")
         # Ranks that are stuck have not refused the case, so the reference is still asked.
-        if self.reference is not None and found.refusal and self._is_stuck(case):
+        if self.reference is not None and found.refusal and found.raised == RankFault.__name__:
             answer = rehearse(self.executor.calling(self.reference), case)
             accepts = answer.finite and not answer.refusal
             found = dataclasses.replace(found, reference_accepts=accepts)
@@ -64,13 +63,6 @@ class RankTrial(Trial):
         """The subject itself, as a reference."""
         with control.changed(world_size=1):
             return frames.invoke(self.executor.fn, *args, **kwargs)
-
-    def _is_stuck(self, case: Case) -> bool:
-        try:
-            self.executor.run(case)
-        except ForwardRaised as raised:
-            return isinstance(raised.error, RankFault)
-        return False
 
     def _traced(
         self, case: Case, tracer: Tracer | None, probe: Probe

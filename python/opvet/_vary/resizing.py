@@ -165,9 +165,8 @@ class Resizing:
     def _sliced(self, tensor: Tensor, sizes: Mapping[int, int]) -> Tensor:
         # What shrinks comes first, or the rest would grow at its old size.
         for dim, size in sorted(sizes.items(), key=lambda item: item[1] > tensor.shape[item[0]]):
-            tensor = tensor.index_select(
-                dim, self._sources(tensor.shape[dim], size).to(tensor.device)
-            )
+            sources = self._sources(tensor.shape[dim], size)
+            tensor = tensor.index_select(dim, sources.to(tensor.device, non_blocking=True))
         return tensor
 
     def _resized(self, key: Key, patterns: Patterns, sizes: Mapping[int, int]) -> Tensor:

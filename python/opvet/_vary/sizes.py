@@ -231,18 +231,20 @@ class _Explorer:
         size = next(s for s in range(group.size + 2, 3 * group.size + 99, 2) if s not in taken)
         found: list[frozenset[Axis]] = []
         is_cut = len(every) > MOST_PARTS
+        # Of a long list's elements, one stands for all.
+        most = 1 if self._trial.is_shortened else _MOST_SPLITS
         for part in parts:
             if any(part >= smaller for smaller in found):
                 continue
             growth = self._shapes.growth(dict.fromkeys(part, size))
-            if len(found) == _MOST_SPLITS or not self._budget.affords(2 * growth):
+            if len(found) == most or not self._budget.affords(2 * growth):
                 is_cut = True
                 break
             free = Group(group.size, part, whole=False)
             if (accepts := self._accepts(free, size)) is not None:
                 (found.append(part) if accepts else self._refused.append(free))
         if is_cut:
-            why = f"past the limit of {_MOST_SPLITS}, or of {MOST_PARTS} trial calls"
+            why = f"past the limit of {most}, or of {MOST_PARTS} trial calls"
             self.left_out.append(untried(Change.SIZE, apart, why))
         ties = [part for part in found if self._is_lax_tie(group, part)]
         # A feature may well be wider than what acts on it. Only a reference can say what is due.

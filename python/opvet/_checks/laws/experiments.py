@@ -207,7 +207,8 @@ class _Sides:
                 return answer
             cotangents[key] = rng.normal(self._slices.take(case, answer[key], members, numbers))
             for _, dim, partition in members:
-                places = self._slices.places(case, partition, numbers).to(result.device)
+                places = self._slices.places(case, partition, numbers)
+                places = places.to(result.device, non_blocking=True)
                 cotangents[key] = torch.zeros_like(result).index_copy_(dim, places, cotangents[key])
         try:
             return answer | _plain(run.gradients(run.filled(cotangents)) if cotangents else {})

@@ -86,7 +86,7 @@ class Slices:
         self, case: Case, tensor: Tensor, members: Iterable[Member], numbers: Tensor
     ) -> Tensor:
         for _, dim, partition in members:
-            places = self.places(case, partition, numbers).to(tensor.device)
+            places = self.places(case, partition, numbers).to(tensor.device, non_blocking=True)
             tensor = _bits(tensor).index_select(dim, places).view(tensor.dtype)
         return tensor
 
@@ -97,7 +97,7 @@ class Slices:
             along = torch.zeros(like.shape[dim], dtype=torch.bool, device=_CPU)
             along[self.places(case, partition, numbers)] = True
             found = found | along.view(-1, *[1] * (like.dim() - dim - 1))
-        return found.to(like.device)
+        return found.to(like.device, non_blocking=True)
 
     def of(self, key: Key) -> tuple[Member, ...]:
         return tuple(member for member in self.members if member.key == key)
