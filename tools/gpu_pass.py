@@ -39,7 +39,7 @@ _SANITIZER_FLAGS = {
 }
 _BENCHMARK_FLAGS = {"fingerprint": ["--device=cuda"], "watch": ["--device=cuda"]}
 # They read downloaded libraries, need the simulated GPU, or use only the CPU.
-_BENCHMARKS_LEFT_OUT = {"lint", "launches", "field", "pairs", "reproducers"}
+_BENCHMARKS_LEFT_OUT = {"lint", "launches", "field", "laws", "pairs", "ranks", "reproducers"}
 
 Outcome = Literal["PASSED", "FAILED", "SKIPPED"]
 
@@ -104,7 +104,7 @@ def steps_for(machine: Machine, root: Path) -> Iterator[Step]:
 def run_step(step: Step, logs: Path, timeout: float) -> tuple[Outcome, str]:
     report = logs / f"{step.name}.xml"
     report.unlink(missing_ok=True)
-    command = [*step.command, *[f"--junitxml={report}"] * step.is_pytest]
+    command = [*step.command, f"--junitxml={report}"] if step.is_pytest else step.command
     paths = filter(None, [str(_ROOT / "python"), os.environ.get("PYTHONPATH")])
     variables = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", **step.variables}
     with (logs / f"{step.name}.log").open("w", encoding="utf-8") as log:

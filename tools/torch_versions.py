@@ -48,7 +48,8 @@ def run_tests(target: str, arguments: Sequence[str]) -> tuple[bool, str]:
         command = [str(python), "-m", "pytest", *arguments, f"--junitxml={report}"]
         status = subprocess.run(command, check=False).returncode
         counts = count_tests.summary([report]) if report.exists() else "pytest left no report"
-    return status == 0, f"torch {found}: {counts}" + f" (exit status {status})" * (status != 0)
+    failure = f" (exit status {status})" if status else ""
+    return status == 0, f"torch {found}: {counts}{failure}"
 
 
 def _target(text: str) -> str:

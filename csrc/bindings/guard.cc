@@ -10,8 +10,8 @@ namespace py = pybind11;
 namespace opvet {
 namespace {
 
-// A ledger lasts as long as its last allocation, which any thread may free, without the GIL. So
-// the Python function belongs to this object, and the ledger gets a weak reference.
+// A tracker lasts as long as its last allocation, which any thread may free, without the GIL. So
+// the Python function belongs to this object, and the tracker gets a weak reference.
 struct PythonGuard {
   std::shared_ptr<py::object> choose;
   std::unique_ptr<Guard> guard;

@@ -7,7 +7,7 @@
 
 #include "csrc/guard/device_memory.h"
 #include "csrc/guard/host_memory.h"
-#include "csrc/guard/ledger.h"
+#include "csrc/guard/tracker.h"
 
 namespace opvet {
 namespace {
@@ -23,12 +23,12 @@ class GuardedAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     // The wrapped allocator words the refusal of a size that would overflow with its fences.
     constexpr size_t kAbsurd = std::numeric_limits<size_t>::max() / 4;
-    const std::shared_ptr<Ledger> ledger = Ledger::Current();
-    if (!ledger || size == 0 || size > kAbsurd || ledger->options().cpu_as_device ||
+    const std::shared_ptr<AllocationTracker> tracker = AllocationTracker::Current();
+    if (!tracker || size == 0 || size > kAbsurd || tracker->options().cpu_as_device ||
         GuardAtWork::OnThisThread()) {
       return wrapped_.allocate(size);
     }
-    void* const address = ledger->Admit(
+    void* const address = tracker->Admit(
         [&](size_t bytes, Word word) { return AllocateOnHost(wrapped_, bytes, word); }, size);
     // raw_allocate, which oneDNN uses, needs the context to be the address.
     return {address, address, &Free, c10::Device(c10::kCPU)};
@@ -47,7 +47,7 @@ class GuardedAllocator final : public c10::Allocator {
   }
 
   static void Free(void* address) {
-    if (!Ledger::Release(address)) Get().wrapped_.raw_deallocate(address);
+    if (!AllocationTracker::Release(address)) Get().wrapped_.raw_deallocate(address);
   }
 
   c10::Allocator& wrapped_ = *c10::GetCPUAllocator();

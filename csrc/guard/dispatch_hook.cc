@@ -9,7 +9,7 @@
 
 #include "csrc/contract/contract.h"
 #include "csrc/guard/captures.h"
-#include "csrc/guard/ledger.h"
+#include "csrc/guard/tracker.h"
 
 namespace opvet {
 namespace {
@@ -22,15 +22,15 @@ bool IsPlain(const at::Tensor& tensor) {
 }
 
 void Fence(const at::Tensor& tensor) {
-  const std::shared_ptr<Ledger> ledger = Ledger::Current();
-  if (!ledger) return;
+  const std::shared_ptr<AllocationTracker> tracker = AllocationTracker::Current();
+  if (!tracker) return;
   // Elsewhere, as on MPS, a data pointer is a handle, and there is no address in the middle of one.
   const bool wanted = tensor.is_cpu()
-                          ? ledger->options().cpu_as_device
-                          : ledger->options().devices && (tensor.is_cuda() || tensor.is_xpu());
+                          ? tracker->options().cpu_as_device
+                          : tracker->options().devices && (tensor.is_cuda() || tensor.is_xpu());
   if (!wanted) return;
 
-  constexpr c10::DeleterFnPtr kFree = [](void* address) { Ledger::Release(address); };
+  constexpr c10::DeleterFnPtr kFree = [](void* address) { AllocationTracker::Release(address); };
   const c10::Storage& storage = tensor.storage();
   const size_t size = storage.nbytes();
   // A mode or a transform calls again, so one tensor can come by twice.
@@ -39,7 +39,7 @@ void Fence(const at::Tensor& tensor) {
   if (AnyCaptureUnderWay()) return;
   const GuardAtWork scope;
   try {
-    void* const address = ledger->Admit(
+    void* const address = tracker->Admit(
         [&](size_t bytes, Word word) { return AllocateOnDevice(tensor.device(), bytes, word); },
         size);
     storage.set_data_ptr_noswap({address, address, kFree, tensor.device()});

@@ -5,7 +5,7 @@
 #include "csrc/guard/cpu_allocator.h"
 #include "csrc/guard/dispatch_hook.h"
 #include "csrc/guard/host_memory.h"
-#include "csrc/guard/ledger.h"
+#include "csrc/guard/tracker.h"
 
 namespace opvet {
 
@@ -14,19 +14,19 @@ Guard::Guard(GuardOptions options) : hold_(std::make_unique<HostMemoryHold>()) {
   if (options.devices || options.cpu_as_device || options.choose) {
     hook_ = std::make_unique<DispatchHook>();
   }
-  ledger_ = Ledger::Open(std::move(options));
+  tracker_ = AllocationTracker::Open(std::move(options));
 }
 
 Guard::~Guard() { Close(); }
 
-std::vector<Breach> Guard::Inspect() { return ledger_->Inspect(); }
+std::vector<Breach> Guard::Inspect() { return tracker_->Inspect(); }
 
-size_t Guard::LiveBytes() const { return ledger_->live_bytes(); }
+size_t Guard::LiveBytes() const { return tracker_->live_bytes(); }
 
-AllocationTotals Guard::Allocated() const { return ledger_->Allocated(); }
+AllocationTotals Guard::Allocated() const { return tracker_->Allocated(); }
 
 void Guard::Close() {
-  ledger_->Close();
+  tracker_->Close();
   hook_.reset();
   hold_.reset();
 }

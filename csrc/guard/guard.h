@@ -59,7 +59,7 @@ struct AllocationTotals {
   int64_t number = 0;
 };
 
-class Ledger;
+class AllocationTracker;
 class DispatchHook;
 class HostMemoryHold;
 
@@ -84,7 +84,7 @@ class Guard {
 
  private:
   std::unique_ptr<HostMemoryHold> hold_;
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<AllocationTracker> tracker_;
   std::unique_ptr<DispatchHook> hook_;
 };
 

@@ -12,14 +12,12 @@
 //  - One element changes: in some lane one word moves by d, with 0 < |d| < 2^32, and the sum by
 //    k * d. That is not zero and is below 2^64 in size, so it is not zero modulo 2^64.
 //  - Two different elements swap: take a lane where the first changes by d. If no other word of
-//  that
-//    lane changes, the case above applies. Otherwise the sum moves by d * (k * 2^s - k' * 2^t),
-//    where s and t are the bit positions of the two in their words. The bracket is not zero, as k
-//    and k' are odd and distinct, and the product is again below 2^64 in size.
+//    that lane changes, the case above applies. If one does, the sum moves by
+//    d * (k * 2^s - k' * 2^t), where s and t are the bit positions of the two in their words. The
+//    bracket is not zero, as k and k' are odd and distinct, and the product is again below 2^64.
 //
 // Any other change is missed only if, in every lane that it touches, the keys happen to cancel it.
-// They are pseudo-random, so that is a chance of about 2^-31 for each lane that changes
-// differently.
+// They are pseudo-random: a chance of about 2^-31 for each lane that changes differently.
 //
 // Limits. Keys repeat after 2^31 rows, so a swap across a multiple of 128 GiB is missed. The keys
 // are fixed: this finds accidents, and does not resist a change that was crafted to collide.

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from opvet import laws
 
 if TYPE_CHECKING:
+    from opvet._engine.distributed.sharded import sharded
     from opvet._engine.entry import check
-    from opvet._engine.sharded import sharded
     from opvet._graph.graph import backward_graph
     from opvet._lint.entry import lint
     from opvet._model.finding import Finding
@@ -56,7 +56,7 @@ _HOMES = {
     "lint": "_lint.entry",
     "load_operators": "_native",
     "overlaps": "_schema.aliasing",
-    "sharded": "_engine.sharded",
+    "sharded": "_engine.distributed.sharded",
     "watch": "_watch.entry",
 }
 

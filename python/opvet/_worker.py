@@ -93,9 +93,11 @@ class Worker:
 
 
 def ending(status: int) -> str:
-    if status < 0:
-        return f"ended by {_SIGNALS.get(-status, f'signal {-status}')}"
-    return f"ended with status {status}"
+    return f"ended by {signal_name(-status)}" if status < 0 else f"ended with status {status}"
+
+
+def signal_name(number: int) -> str:
+    return _SIGNALS.get(number, f"signal {number}")
 
 
 def _serve(pipe: Connection, opener: Opener) -> None:

@@ -6,16 +6,13 @@ from torch import Tensor
 
 import opvet
 from tests.support.planted import randn
+from tests.support.reports import codes
 
 _serial = itertools.count()
 
 
 def check(fn, *args, vary=False):
     return opvet.check(fn, args, only=["compile"], vary=vary, raise_exception=False)
-
-
-def verdicts(report):
-    return [(finding.severity, finding.code) for finding in report.findings]
 
 
 def assert_passes(report):
@@ -63,7 +60,7 @@ def library():
 )
 def test_a_fake_that_misdescribes_the_result(fake, words):
     report = check(custom(dense_sin, fake), data(3, 4))
-    assert verdicts(report) == [("error", "fake-mismatch")]
+    assert codes(report) == [("error", "fake-mismatch")]
     assert words in report.findings[0].message
     assert report.findings[0].location.line == fake.__code__.co_firstlineno
 
@@ -83,7 +80,7 @@ def test_a_right_fake_passes_on_every_variation():
 def test_a_fake_that_is_right_on_the_example_alone(fake, variation):
     op = custom(dense_sin, fake)
     assert not check(op, data(3, 4)).findings
-    assert verdicts(check(op, data(3, 4), vary=[variation])) == [("error", "fake-mismatch")]
+    assert codes(check(op, data(3, 4), vary=[variation])) == [("error", "fake-mismatch")]
 
 
 def test_a_wrong_number_of_results():
@@ -101,7 +98,7 @@ def test_a_default_that_the_fake_lacks():
         return x * factor
 
     report = check(custom(scale, lambda x, factor: x * factor, None), data(3))
-    assert verdicts(report) == [("error", "fake-mismatch")]
+    assert codes(report) == [("error", "fake-mismatch")]
     assert_passes(check(custom(scale, scale, None), data(3)))
 
 
@@ -147,7 +144,7 @@ def test_no_fake_is_a_warning_and_no_pass(library):
     defined = torch.ops.opvet_test_library
     for op in (custom(dense_sin, None), defined.sin, defined.numpy):
         report = check(op, data(3), vary=True)
-        assert verdicts(report) == [("warning", "missing-fake")]
+        assert codes(report) == [("warning", "missing-fake")]
         assert report.results[-1].status == "skipped"
 
 
@@ -220,7 +217,7 @@ def test_a_backward_that_cannot_be_traced(leave_torch):
         leave_torch(g)
         return g * ctx.saved_tensors[0].cos()
 
-    assert verdicts(check(differentiable(backward), randn(3))) == [("warning", "trace-failure")]
+    assert codes(check(differentiable(backward), randn(3))) == [("warning", "trace-failure")]
 
 
 def test_a_backward_that_takes_what_the_kernel_left_in_python():
@@ -231,7 +228,7 @@ def test_a_backward_that_takes_what_the_kernel_left_in_python():
         return x / state["peak"]
 
     frozen = differentiable(lambda ctx, g: g / state["peak"], kernel)
-    assert verdicts(check(frozen, randn(3))) == [("error", "trace-mismatch")]
+    assert codes(check(frozen, randn(3))) == [("error", "trace-mismatch")]
     recomputed = differentiable(lambda ctx, g: g / ctx.saved_tensors[0].abs().max(), kernel)
     assert_passes(check(recomputed, randn(3)))
 
@@ -243,7 +240,7 @@ def test_a_gradient_that_comes_from_inside_the_kernel(library):
         library.impl(name, torch.sin, key)
     library.impl("inside", torch.empty_like, "Meta")
     defined = torch.ops.opvet_test_library
-    assert verdicts(check(defined.inside, randn(3))) == [("warning", "trace-mismatch")]
+    assert codes(check(defined.inside, randn(3))) == [("warning", "trace-mismatch")]
     assert_passes(check(defined.inside, data(3)))
     assert not check(defined.composite, randn(3)).findings
 

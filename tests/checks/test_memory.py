@@ -11,6 +11,7 @@ import opvet
 from opvet._core import guard
 from tests.support.planted import randn
 from tests.support.raw_memory import at, flat
+from tests.support.reports import codes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
 
@@ -21,10 +22,6 @@ def check(fn, *args, vary=False):
 
 def data(*shape):
     return randn(*shape, grad=False)
-
-
-def verdicts(report):
-    return [(finding.severity, finding.code) for finding in report.findings]
 
 
 def padded(count, bug):
@@ -145,7 +142,7 @@ ON_THE_CPU = [
 
 def assert_told_apart(kernel, code, words):
     report = check(partial(kernel, True), data(13))
-    assert verdicts(report) == [("error", code)]
+    assert codes(report) == [("error", code)]
     assert words in report.findings[0].message
     sound = check(partial(kernel, False), data(13))
     assert not sound.findings and sound.results[-1].status == "passed"
@@ -178,14 +175,14 @@ def test_fault_and_twin_on_the_path_of_other_devices(kernel, code, words, monkey
 
 def test_unwritten_memory_on_each_device(opvet_device):
     x = data(13).to(opvet_device)
-    assert verdicts(check(partial(leaves_tail, True), x)) == [("error", "unwritten-memory")]
+    assert codes(check(partial(leaves_tail, True), x)) == [("error", "unwritten-memory")]
     assert not check(partial(leaves_tail, False), x).findings
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.complex128, torch.int8])
 def test_the_poison_shows_in_any_dtype(dtype):
     report = check(partial(leaves_tail, True), torch.ones(5, dtype=dtype))
-    assert verdicts(report) == [("error", "unwritten-memory")]
+    assert codes(report) == [("error", "unwritten-memory")]
 
 
 def test_a_finding_names_the_line_that_allocates():
@@ -282,7 +279,7 @@ def test_a_fault_shows_through_an_operators_own_noise():
         return leaves_tail(bug, x) + torch.tensor(generator.normal(size=len(x)))
 
     generator = np.random.default_rng(0)
-    assert verdicts(check(partial(noisy, True), data(13))) == [("error", "unwritten-memory")]
+    assert codes(check(partial(noisy, True), data(13))) == [("error", "unwritten-memory")]
     assert not check(partial(noisy, False), data(13)).findings
 
 
@@ -334,14 +331,14 @@ def test_sound_operators_that_come_close(fn, args):
 
 def test_a_placeholder_result_is_a_warning_only():
     report = check(lambda x: (x * 2, torch.empty(4)), data(3, 4), vary=True)
-    assert verdicts(report) == [("warning", "unwritten-memory")]
+    assert codes(report) == [("warning", "unwritten-memory")]
 
 
 def test_a_result_that_an_early_return_leaves_unwritten_is_an_error():
     def row_sums(x):
         return x.sum(1) if x.shape[1] > 1 else x.new_empty(len(x))
 
-    assert verdicts(check(row_sums, data(3, 4), vary=["sizes"])) == [("error", "unwritten-memory")]
+    assert codes(check(row_sums, data(3, 4), vary=["sizes"])) == [("error", "unwritten-memory")]
 
 
 def test_a_permutation_that_a_variation_breaks_gives_no_error():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opvet._vary import ladders
+from opvet._vary import size_targets
 from tests.support.planted import randn
 from tests.support.reports import check
 
@@ -28,9 +28,9 @@ def test_flash_attentions_backward_passes_there_and_a_lost_term_does_not(bug, mo
         return (q @ q.detach().T).softmax(1) @ q.detach().cos()
 
     monkeypatch.setattr(
-        ladders, "targets", lambda size, _: [ladders.Target((300 if size == 4 else 2,))]
+        size_targets, "targets", lambda size, _: [size_targets.Target((300 if size == 4 else 2,))]
     )
-    monkeypatch.setattr(ladders, "huge", lambda *_: ())
+    monkeypatch.setattr(size_targets, "huge", lambda *_: ())
     monkeypatch.setattr("opvet._engine.shrinking.simplest", lambda *_, **__: None)
     x = (randn(3, 4, grad=False) / 2).requires_grad_()
     report = check(Attention, x, reference=reference, only=["reference"], vary=["sizes"])

@@ -9,13 +9,10 @@ import opvet
 from opvet._checks.registry import CHECKS
 from opvet._model import catalogue
 from tests.faults.kit import all_pairs
+from tests.support.reports import codes
 
 PAIRS = all_pairs()
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def verdicts(report):
-    return [(finding.severity, finding.code) for finding in report.findings]
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -24,7 +21,7 @@ def test_faulty_twin(name):
     pair = PAIRS[name]
     vary = [pair.trigger] if pair.trigger else False
     report = pair.twin(bug=True).check(vary=vary)
-    assert verdicts(report) == [(pair.severity, pair.code)], str(report)
+    assert codes(report) == [(pair.severity, pair.code)], str(report)
     replay = re.fullmatch(r'.*only=\["(\w+)"\], vary=(.*), seed=0\)', report.findings[0].replay)
     assert replay[2] == str(vary).replace("'", '"')
     if pair.code.endswith("mismatch"):
@@ -40,7 +37,7 @@ def test_sound_twin(name):
 
 def test_a_gradient_of_another_shape_is_named_if_it_is_wrong():
     twin = PAIRS["broadcast_gradient_in_the_wrong_slot"].twin(bug=True)
-    assert verdicts(twin.check(only=["backward"], vary=False)) == [("warning", "gradient-shape")]
+    assert codes(twin.check(only=["backward"], vary=False)) == [("warning", "gradient-shape")]
 
 
 def test_every_code_that_a_check_can_give_has_a_pair():

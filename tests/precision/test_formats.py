@@ -8,6 +8,7 @@ import opvet
 from opvet._numerics import precision
 from tests.precision.quantised import E2M1, E4M3, rounded
 from tests.support.planted import randn as seeded_randn
+from tests.support.reports import codes
 
 
 def randn(*shape, **options):
@@ -17,10 +18,6 @@ def randn(*shape, **options):
 def check(fn, *args, **options):
     options = {"only": ["reference"], "vary": False, "raise_exception": False} | options
     return opvet.check(fn, args, **options)
-
-
-def codes(report):
-    return [(finding.severity, finding.code) for finding in report.findings]
 
 
 def tf32(tensor):

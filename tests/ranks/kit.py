@@ -51,9 +51,5 @@ def check(fn, ins, outs, *args, world=2, in_grads=None, out_grads=None, **option
         return opvet.check(op, args or (randn(6, 3),), **options)
 
 
-def codes(report):
-    return [(finding.severity, finding.code) for finding in report.findings]
-
-
 def notes(finding, label):
     return [text for name, text in finding.notes if name == label]

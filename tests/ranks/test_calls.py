@@ -11,7 +11,8 @@ from torch.distributed.tensor import Partial, Shard
 from torch.testing import assert_close
 
 import opvet
-from tests.ranks.kit import P, R, S, check, codes, function, randn, summed
+from tests.ranks.kit import P, R, S, check, function, randn, summed
+from tests.support.reports import codes
 
 
 def assert_same_function(ours, theirs, *leaves):

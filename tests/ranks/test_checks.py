@@ -12,7 +12,6 @@ from tests.ranks.kit import (
     R,
     S,
     check,
-    codes,
     function,
     gathered,
     notes,
@@ -20,7 +19,7 @@ from tests.ranks.kit import (
     randn,
     summed,
 )
-from tests.support.reports import row
+from tests.support.reports import codes, row
 
 both = pytest.mark.parametrize("bug", [False, True])
 

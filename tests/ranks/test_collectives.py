@@ -6,7 +6,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 
 import opvet
-from tests.ranks.kit import P, R, S, check, codes, function, gathered, notes, randn, summed
+from tests.ranks.kit import P, R, S, check, function, gathered, notes, randn, summed
+from tests.support.reports import codes
 
 
 def first():

@@ -8,8 +8,8 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import opvet
-from tests.ranks.kit import R, S, codes, function, randn, summed
-from tests.support.reports import check, row
+from tests.ranks.kit import R, S, function, randn, summed
+from tests.support.reports import check, codes, row
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import opvet
 from opvet._ranks import operator
-from tests.ranks.kit import S, check, codes, function, notes, randn, summed
+from tests.ranks.kit import S, check, function, notes, randn, summed
+from tests.support.reports import codes
 
 PLACED = {"in_placements": (S,), "out_placements": (S,)}
 

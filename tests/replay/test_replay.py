@@ -16,8 +16,9 @@ from opvet._replay.account import Account
 from opvet._replay.journal import Journal, Replay, Slot
 from opvet._replay.monitor import Monitor
 from opvet._replay.settings import Settings
-from opvet._vary import ladders
+from opvet._vary import size_targets
 from tests.support.planted import randn
+from tests.support.reports import codes
 
 
 @pytest.fixture
@@ -49,10 +50,6 @@ def scaling(slope, forward=lambda x: x * 2):
             return slope(gradient) if callable(slope) else gradient * slope
 
     return Scale
-
-
-def codes(report):
-    return [(finding.severity, finding.code) for finding in report.findings]
 
 
 def result(report, check):
@@ -136,7 +133,7 @@ def quick(monkeypatch):
     """Which calls count does not depend on how many checks and variations there are."""
     monkeypatch.setattr(replay, "_CHECKS", ("gradient",))
     monkeypatch.setattr(domain, "KINDS", ("flags", "sizes"))
-    monkeypatch.setattr("opvet._vary.ladders.targets", lambda *_: [ladders.Target((3,))])
+    monkeypatch.setattr("opvet._vary.size_targets.targets", lambda *_: [size_targets.Target((3,))])
     monkeypatch.setattr("opvet._gradcheck.narrowing._MOST_PROBES", 0)
 
 

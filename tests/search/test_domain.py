@@ -5,7 +5,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from opvet._vary import ladders
+from opvet._vary import size_targets
 from tests.support.planted import randn
 from tests.support.reports import check
 from tests.support.trials import by_name, trial_of, variations_of
@@ -16,7 +16,7 @@ SOME = settings(max_examples=2, phases=[Phase.generate])
 @pytest.fixture(autouse=True, scope="module")
 def _without_the_costliest_sizes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ladders, "huge", lambda *_: ())
+        patch.setattr(size_targets, "huge", lambda *_: ())
         yield
 
 

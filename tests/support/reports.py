@@ -8,6 +8,10 @@ def check(fn, *args, **options):
     return opvet.check(fn, args, raise_exception=False, **{"vary": False} | options)
 
 
+def codes(report):
+    return [(finding.severity, finding.code) for finding in report.findings]
+
+
 def verdicts(report):
     return [(finding.severity, finding.code, finding.argument) for finding in report.findings]
 

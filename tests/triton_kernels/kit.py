@@ -32,9 +32,5 @@ def check(fn, *args, **options):
     return opvet.check(fn, args, **options)
 
 
-def verdicts(report):
-    return [(finding.severity, finding.code) for finding in report.findings]
-
-
 def result_of(report):
     return [result for result in report.results if result.check == "triton"][-1]

@@ -6,8 +6,9 @@ import os
 import pytest
 import torch
 
+from tests.support.reports import codes
 from tests.triton_kernels import pairs
-from tests.triton_kernels.kit import check, jit, randn, result_of, tl, triton, verdicts
+from tests.triton_kernels.kit import check, jit, randn, result_of, tl, triton
 
 VARIABLE = "OPVET_TRITON_ARCHS"
 
@@ -62,7 +63,7 @@ def test_it_compiles_after_tritons_own_interpreter_has_run(monkeypatch):
 
 def test_what_only_the_interpreter_accepts_is_found_at_its_line():
     report = check(total_from(0), randn(8))
-    assert verdicts(report) == [("error", "kernel-compile-error")]
+    assert codes(report) == [("error", "kernel-compile-error")]
     where = report.findings[0].location
     assert "must not change" in linecache.getline(where.path, where.line)
 
@@ -88,7 +89,7 @@ def test_some_configuration_must_fit_the_shared_memory(monkeypatch, stages):
         return out
 
     report = check(product, randn(32, 256).half(), randn(256, 32).half(), fixed=["a", "b"])
-    assert verdicts(report) == [("error", "out-of-resources")] * (2 not in stages), str(report)
+    assert codes(report) == [("error", "out-of-resources")] * (2 not in stages), str(report)
     assert ("sm86 has 101376" if report.findings else "compiled for sm86") in str(
         report.findings or report.results
     )

@@ -10,8 +10,9 @@ import torch
 
 import opvet
 from opvet._triton import private
+from tests.support.reports import codes
 from tests.triton_kernels import pairs
-from tests.triton_kernels.kit import check, jit, randn, result_of, tl, triton, verdicts
+from tests.triton_kernels.kit import check, jit, randn, result_of, tl, triton
 
 
 @jit
@@ -60,21 +61,19 @@ def test_a_sound_kernel_passes_every_check_and_leaves_no_trace():
 def test_a_gradient_that_is_wrong_only_in_bfloat16_is_found():
     fn = tripling(lambda gradient: 2.0 if gradient.dtype == torch.bfloat16 else 3.0)
     report = check(fn, randn(3, 4).requires_grad_(), only=["gradient"], vary=["dtypes"])
-    assert verdicts(report) == [("error", "gradient-mismatch")]
+    assert codes(report) == [("error", "gradient-mismatch")]
 
 
 def test_an_overrun_is_one_finding_and_the_memory_check_alone_still_sees_it():
     fn, x = pairs.unmasked_store(faulty=True)
     (finding,) = check(fn, x, only=None).findings
     assert finding.location.function == "_double"
-    assert verdicts(check(fn, x, only=["memory"])) == [("error", "out-of-bounds-write")]
+    assert codes(check(fn, x, only=["memory"])) == [("error", "out-of-bounds-write")]
 
 
 def test_an_overflow_is_one_finding_and_one_waiver():
     options = {"only": ["triton", "layout"], "vary": ["layouts"]}
-    assert verdicts(check(*pairs.many_rows(faulty=True), **options)) == [
-        ("error", "offset-overflow")
-    ]
+    assert codes(check(*pairs.many_rows(faulty=True), **options)) == [("error", "offset-overflow")]
     assert check(*pairs.many_rows(faulty=True), **options, ignore=["offset-overflow"]).ok
 
 
@@ -224,7 +223,7 @@ def test_a_kernel_that_trusts_its_shapes_is_not_blamed_for_unequal_ones():
     report = check(add, randn(3, 5), randn(3, 5, seed=1), only=["triton", "memory"], vary=["sizes"])
     assert not report.findings, str(report)
     report = check(add, randn(3, 5), randn(3, 5, seed=1), vary=["sizes"], reference=torch.add)
-    assert verdicts(report) == [("error", "out-of-bounds-read")]  # The reference broadcasts.
+    assert codes(report) == [("error", "out-of-bounds-read")]  # The reference broadcasts.
 
 
 def test_a_number_of_groups_that_equals_the_batch_by_chance_is_doubted():

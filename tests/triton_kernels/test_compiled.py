@@ -6,11 +6,12 @@ import sys
 import pytest
 import torch
 
+from opvet._hooks.attributes import replaced
 from opvet._triton import private, specialisations
 from opvet._triton.experiment import state
-from opvet._triton.patches import replaced
+from tests.support.reports import codes
 from tests.triton_kernels import pairs
-from tests.triton_kernels.kit import check, jit, randn, result_of, triton, verdicts
+from tests.triton_kernels.kit import check, jit, randn, result_of, triton
 
 
 @pytest.fixture(autouse=True)
@@ -53,9 +54,9 @@ def test_warps_count_and_a_configuration_that_does_not_fit_is_passed_over(launch
 
 def test_the_faults_of_tuning_are_found():
     forgetful = summing(pairs.configs(8, 16), reset=None)
-    assert verdicts(check(forgetful, randn(20))) == [("error", "autotune-side-effect")]
+    assert codes(check(forgetful, randn(20))) == [("error", "autotune-side-effect")]
     one_block = summing(pairs.configs(32, 8), grid=lambda _: (1,))
-    assert verdicts(check(one_block, randn(20))) == [("error", "autotune-mismatch")]
+    assert codes(check(one_block, randn(20))) == [("error", "autotune-mismatch")]
 
 
 def test_past_the_limit_only_the_sizes_that_share_a_specialisation_are_tried(monkeypatch):

@@ -2,7 +2,8 @@ import linecache
 
 import pytest
 
-from tests.triton_kernels.kit import check, result_of, verdicts
+from tests.support.reports import codes
+from tests.triton_kernels.kit import check, result_of
 from tests.triton_kernels.pairs import PAIRS
 
 
@@ -10,7 +11,7 @@ from tests.triton_kernels.pairs import PAIRS
 def test_the_fault_is_found_at_its_line(name):
     make, severity, code, vary = PAIRS[name]
     report = check(*make(faulty=True), vary=vary)
-    assert verdicts(report) == [(severity, code)], str(report)
+    assert codes(report) == [(severity, code)], str(report)
     (finding,) = report.findings
     assert "`_" in finding.message  # The kernel.
     line = linecache.getline(finding.location.path, finding.location.line)

@@ -9,7 +9,6 @@ import importlib
 import re
 import resource
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -101,11 +100,6 @@ def _inputs(count: int, *shape: int, **options: Any) -> tuple[Tensor, ...]:
     return tuple(torch.randn(shape).to(**options).requires_grad_() for _ in range(count))
 
 
-def _seconds() -> float:
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
-
-
 def _one_pass(workload: Workload) -> float:
     fn, args = workload.make(1), workload.args
     results = fn(*args)
@@ -133,9 +127,9 @@ def _check(workload: Workload, **options: Any) -> None:
 def _passes(workload: Workload, **options: Any) -> float:
     if _PLANT.value:
         _find_planted_fault(workload)
-    before, start = _one_pass(workload), _seconds()
+    before, start = _one_pass(workload), timing.cpu_seconds()
     _check(workload, **options)
-    seconds = _seconds() - start
+    seconds = timing.cpu_seconds() - start
     one_pass = statistics.mean([before, _one_pass(workload)])
     print(f"  {seconds:.2f} s, and {1e6 * one_pass:,.0f} us a pass", flush=True)
     return seconds / one_pass

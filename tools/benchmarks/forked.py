@@ -2,9 +2,7 @@
 
 import importlib
 import multiprocessing
-import os
 import signal
-import time
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
@@ -15,6 +13,7 @@ from typing import Any
 import torch
 
 import opvet
+from tools.benchmarks.timing import cpu_seconds
 
 
 @dataclass(frozen=True)
@@ -79,16 +78,11 @@ def check_in_child(make_call: Callable[[], Call], timeout: float) -> Outcome:
 def _check(make_call: Callable[[], Call], pipe: Connection) -> None:
     try:
         call = make_call()
-        start = _cpu_seconds()
+        start = cpu_seconds()
         report = opvet.check(
             call.fn, call.args, call.kwargs, reference=call.reference, raise_exception=False
         )
         findings = tuple(Finding(f.severity, f.code, str(f)) for f in report.findings)
-        pipe.send(Outcome(findings, _cpu_seconds() - start))
+        pipe.send(Outcome(findings, cpu_seconds() - start))
     except Exception:
         pipe.send(Outcome(death=traceback.format_exc().strip()))
-
-
-def _cpu_seconds() -> float:
-    times = os.times()
-    return time.process_time() + times.children_user + times.children_system

@@ -7,7 +7,6 @@ The other two check torch.distributed.nn.functional and megatron-core, which mus
 import argparse
 import functools
 import importlib
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import opvet
+from tools.benchmarks.timing import cpu_seconds
 
 ROWS, COLUMNS, WHOLE, TERMS = Shard(0), Shard(1), Replicate(), Partial()
 
@@ -145,11 +145,11 @@ def of_megatron() -> Iterator[Subject]:
 
 
 def _checked(subject: Subject, seed: int, max_cases: int | None) -> opvet.Report:
-    start, before = time.monotonic(), sum(os.times()[:4])
+    start, before = time.monotonic(), cpu_seconds()
     with opvet.sharded(subject.fn, 2, **subject.placements) as op:
         options = {"seed": seed, "max_cases": max_cases, **subject.options}
         report = opvet.check(op, subject.args, raise_exception=False, **options)
-    seconds, cpu = time.monotonic() - start, sum(os.times()[:4]) - before
+    seconds, cpu = time.monotonic() - start, cpu_seconds() - before
     tried = sum(attempt.status == "tried" for attempt in report.variations)
     print(
         f"{subject.name}, seed {seed}: {len(report.findings)} findings, {tried} variations, "

@@ -1,5 +1,6 @@
 """Times several callables in turns, so that a busy machine slows all of them alike."""
 
+import resource
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +11,12 @@ Timer = Callable[[Call, int], float]
 
 # Thousands of times the cost of reading the clock, and short enough for many turns.
 _TURN_SECONDS = 0.01
+
+
+def cpu_seconds() -> float:
+    """Of this process so far, and of the children that it has waited for."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def cpu_time(call: Call, count: int) -> float:

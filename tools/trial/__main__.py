@@ -1,10 +1,10 @@
 """Checks the operators of a library that is installed: python -m tools.trial torchvision"""
 
 import argparse
-import os
 import statistics
 
 import opvet
+from tools.benchmarks.timing import cpu_seconds
 from tools.trial import setting
 from tools.trial.cases import LIBRARIES, Case
 
@@ -21,20 +21,15 @@ def main() -> None:
     seconds = []
     for name in options.names or cases:
         print(f"\n==== {name}", flush=True)
-        before = _cpu_seconds()
+        before = cpu_seconds()
         if _check(cases[name]):
-            seconds.append(_cpu_seconds() - before)
+            seconds.append(cpu_seconds() - before)
             print(f"{seconds[-1]:.1f} CPU seconds", flush=True)
     if seconds:
         median, most = statistics.median(seconds), max(seconds)
         print(
             f"\n{len(seconds)} checks: {median:.1f} CPU seconds at the median, {most:.1f} at most"
         )
-
-
-def _cpu_seconds() -> float:
-    """With those of the forked processes."""
-    return sum(os.times()[:4])
 
 
 def _check(case: Case) -> bool:

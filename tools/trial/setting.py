@@ -9,7 +9,7 @@ import torch
 
 def prepare(library: str) -> None:
     """Prints the versions. It must precede any import of the library."""
-    names = [library, "torch"] + ["triton"] * (library != "torchvision")
+    names = [library, "torch"] if library == "torchvision" else [library, "torch", "triton"]
     place = "the CPU"
     if torch.cuda.is_available():
         torch.set_default_device("cuda")

@@ -135,7 +135,7 @@ def _calls(trial: Trial) -> list[_Call]:
             return invoke(fn, *args, **(kwargs or {}))
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        with Collector(), functions.listening(lambda _: None, herald=note):
+        with Collector(), functions.listening(lambda _: None, before_forward=note):
             return invoke(trial.executor.fn, *args, **kwargs)
 
     with compiled.suspended():

@@ -1,26 +1,23 @@
 """Does work in a forked process, which reports as it goes and may die at any call."""
 
 import contextlib
-import ctypes
-import faulthandler
 import gc
 import multiprocessing
 import os
 import pickle
-import resource
 import select
 import signal
 import sys
 import time
 import traceback
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from opvet._core import forking
 from opvet._core.heartbeat import Death, Fatal, Heartbeat, OutOfTime, Position
 from opvet._model.errors import InternalError, OpvetError
 from opvet._worker import ending
@@ -30,7 +27,6 @@ Send = Callable[[Any], None]
 # The seconds that the call at a position may take, however quick the others have been.
 Patience = Callable[[Position], float]
 
-_PR_SET_PDEATHSIG = 1
 _FINISHED = "finished"
 # A child ends by itself at the deadline, unless it is inside a call.
 _GRACE_SECONDS = 0.5
@@ -89,13 +85,12 @@ def run(
 ) -> None:
     """`receive` gets what `work` sends. Raises Died, OutOfTime, or what `work` raised."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    for stream in filter(None, (sys.stdout, sys.stderr)):  # Or both processes would write it.
-        stream.flush()
-    with warnings.catch_warnings(action="ignore"):  # That this process has threads.
-        child = os.fork()
-    if not child:
+
+    def serve() -> None:
         ours.close()
         _serve(work, theirs, heartbeat, quiet)
+
+    child = forking.fork(serve)
     theirs.close()
     died = None
     try:
@@ -160,38 +155,23 @@ def _listen(
 
 def _serve(
     work: Callable[[Send], object], pipe: Connection, heartbeat: Heartbeat, quiet: bool
-) -> NoReturn:
+) -> None:
     def send(message: Any) -> None:
         pipe.send_bytes(pickle.dumps(message))  # Connection.send makes a new pickler each time.
 
-    status = 1
+    gc.freeze()  # A collection would write to every object, and so copy the parent's pages.
+    if quiet:
+        sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123
+        for descriptor in (1, 2):
+            os.dup2(sys.stdout.fileno(), descriptor)
+    heartbeat.listener = send
     try:
-        gc.freeze()  # A collection would write to every object, and so copy the parent's pages.
-        end_with_parent()
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides.
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        faulthandler.disable()
-        torch.set_num_threads(1)  # The parent's pool has no threads here.
-        if quiet:
-            sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123
-            for descriptor in (1, 2):
-                os.dup2(sys.stdout.fileno(), descriptor)
-        heartbeat.listener = send
-        try:
-            work(send)
-            sys.stdout.flush()
-            send(_FINISHED)
-        except Exception as error:
+        work(send)
+        sys.stdout.flush()
+        send(_FINISHED)
+    except Exception as error:
+        with contextlib.suppress(BrokenPipeError):  # The parent has stopped listening.
             send(_sendable(error))
-        status = 0
-    except SystemExit as exit:  # From the operator.
-        status = exit.code if isinstance(exit.code, int) else 1
-    finally:
-        os._exit(status)
-
-
-def end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _sendable(error: Exception) -> Exception:

@@ -12,7 +12,7 @@ from torch import nn
 
 from opvet._checks.registry import CHECKS
 from opvet._core.executor import one_at_a_time
-from opvet._engine import distributed
+from opvet._engine.distributed import routing
 from opvet._engine.options import Job, Options
 from opvet._engine.tally import Tally
 from opvet._model import catalogue
@@ -155,7 +155,7 @@ def check(
         strict=bool(strict),
     )
     with one_at_a_time:  # A check on another thread would suppress these warnings.
-        tally = distributed.check(Job(fn, args, keywords, options))
+        tally = routing.check(Job(fn, args, keywords, options))
         report = tally.report(options.strict)
         if tally.interrupted:
             print(report, file=sys.stderr)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from opvet._core import forking
 from opvet._core.heartbeat import Heartbeat, Position
 from opvet._engine import child, runner
 from opvet._engine.child import Died, Send
@@ -131,7 +132,7 @@ def main(path: str) -> None:
     """Of the new interpreter. The answer takes the request's place."""
     from opvet._engine import transfer
 
-    child.end_with_parent()
+    forking.end_with_parent()
     job, options, deadline = pickle.loads(Path(path).read_bytes())
     answer: Tally | Exception
     try:

@@ -48,7 +48,7 @@ def with_shorter_lists(example: Trial, tasks: Tasks, rehearsals: Rehearsals) -> 
         return comparison.pays(comparison.work(variation.step.description, lambda: variation))
 
     found = comparison.searched(lambda: next(filter(will_do, variations), None))
-    return found and Miniature(found.apply(example.case), found.step, {})
+    return Miniature(found.apply(example.case), found.step, {}) if found else None
 
 
 def with_smaller_sizes(example: Trial, tasks: Tasks, rehearsals: Rehearsals) -> Miniature | None:

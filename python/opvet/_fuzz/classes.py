@@ -139,10 +139,11 @@ class Classes:
         holder = child.module.holder if self.has("trees") else "attribute"
         if holder == "attribute":
             second = f"{own}b = {own if shared else new}"
-            return [f"{own} = {new}"] + [second] * child.named_twice
+            return [f"{own} = {new}", second] if child.named_twice else [f"{own} = {new}"]
         self.features.add("container")
         if holder == "list":
-            members = f"[{new}] * 2" if shared else f"[{new}{f', {new}' * child.named_twice}]"
+            separate = f"[{new}, {new}]" if child.named_twice else f"[{new}]"
+            members = f"[{new}] * 2" if shared else separate
             return [f"{own} = nn.ModuleList({members})"]
         second = f'{own}["b"] = ' + (f'{own}["a"]' if shared else new)
         return [f'{own} = nn.ModuleDict({{"a": {new}}})'] + [second] * child.named_twice

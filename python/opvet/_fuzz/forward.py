@@ -288,7 +288,8 @@ class Forward:
         if not classes.program.stand_in:
             self._feature("operator")
             call = operator.call.format(*names) + (operator.result or "")
-            call += ".float().mean()" * (operator.result is not None and not operator.elementwise)
+            if operator.result is not None and not operator.elementwise:
+                call += ".float().mean()"
         if operator.result is None:
             self._emit(call)
         else:

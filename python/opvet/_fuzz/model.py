@@ -82,12 +82,14 @@ def render(program: Program, operator: Operator | None) -> Model:
 def _class(classes: Classes, owner: Class, forward: Forward | None) -> list[str]:
     body = []
     if made := classes.constructor(owner):
-        seeded = not owner.parent and classes.features & _STATE
-        made = ["super().__init__()", *["torch.manual_seed(0)"] * bool(seeded), *made]
-        body += ["def __init__(self):", *_indented(made)]
+        if not owner.parent and classes.features & _STATE:
+            made = ["torch.manual_seed(0)", *made]
+        body += ["def __init__(self):", *_indented(["super().__init__()", *made])]
     if forward:
         head = f"def forward({forward.signature.parameters()}):"
-        body += [*[""] * bool(body), head, *_indented(forward.lines)]
+        if body:
+            body.append("")
+        body += [head, *_indented(forward.lines)]
     return [f"class {owner.name}(nn.Module):", *_indented(body or ["pass"]), "", ""]
 
 

@@ -6,7 +6,7 @@ only one comparison left in, it is the reproducer.
 
 import itertools
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from opvet._fuzz.classes import SIDE
@@ -57,7 +57,8 @@ def write(
         chosen = {"decompose": program.decompose, "reload": program.reload}
         passes = {name: lines for name, lines in PASSES.items() if chosen[name]}
         steps = {"export": _export(program, model), **passes, **steps}
-        features |= {*passes, *["strict"] * program.strict, *["preserved"] * bool(model.preserved)}
+        options = {"strict": program.strict, "preserved": model.preserved}
+        features |= {*passes, *(name for name, is_on in options.items() if is_on)}
     # Decomposing gives a graph for inference, without its calls of detach and no_grad, and one in
     # which a submodule hands its writes to its caller.
     decomposed = "decompose" in features
@@ -71,8 +72,11 @@ def write(
     }
     wanted = [name for name in comparisons if possible[name]]
 
-    imports = [*["import io", ""] * ("reload" in features), "import torch", "from torch import nn"]
-    imports += [*[""] * bool(model.imports), *model.imports]
+    imports = ["import torch", "from torch import nn"]
+    if "reload" in features:
+        imports = ["import io", "", *imports]
+    if model.imports:
+        imports += ["", *model.imports]
     lines = [(EAGER, line) for line in [*imports, "", "", *model.source, *_inputs(model)]]
     if set(wanted) - {"keys"} and stage != EAGER:
         lines += [(EAGER, line) for line in _SAME]
@@ -96,17 +100,20 @@ def _inputs(model: Model) -> list[str]:
     rows = f"{SIDE} + call" if "dynamic" in model.features else SIDE
     tensors = [f"torch.rand({rows}, {SIDE})"] * len(model.signature.tensors)
     positional, keywords = model.signature.pack(tensors, 0.75)
-    args = ", ".join(positional) + "," * (len(positional) == 1)
     kwargs = ", ".join(f'"{name}": {value}' for name, value in keywords.items())
-    body = ["    torch.manual_seed(call + 1)", f"    return ({args}), {{{kwargs}}}"]
+    body = ["    torch.manual_seed(call + 1)", f"    return {_tuple(positional)}, {{{kwargs}}}"]
     return ["def inputs(call):", *body, "", ""]
 
 
+def _tuple(items: Sequence[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
 def _export(program: Program, model: Model) -> list[str]:
-    lines, options = [], ["strict=True"] * program.strict
+    lines, options = [], ["strict=True"] if program.strict else []
     if model.preserved:
-        paths = ", ".join(f'"{path}"' for path in model.preserved)
-        lines.append(f"paths = ({paths}{',' * (len(model.preserved) == 1)})")
+        paths = _tuple([f'"{path}"' for path in model.preserved])
+        lines.append(f"paths = {paths}")
         options.append("preserve_module_call_signature=paths")
     if "dynamic" in model.features:
         lines += [

@@ -218,7 +218,7 @@ class QuantisedGradient:
         noise = precision.norm(torch.cat(thirds)) / math.sqrt(10)
         elements = max(min(int(steps.count_nonzero()), int(change.count_nonzero())), 1)
         reading = _Reading(
-            measured, claimed, signal or abs(claimed), noise, elements, _roughness(slopes)
+            measured, claimed, signal or abs(claimed), noise, elements, _relative_roughness(slopes)
         )
         return reading if all(map(math.isfinite, reading)) else None
 
@@ -256,7 +256,7 @@ class QuantisedGradient:
         return "compare backward's formula with forward's, and which scale goes with which operand"
 
 
-def _roughness(slopes: Sequence[Tensor]) -> float:
+def _relative_roughness(slopes: Sequence[Tensor]) -> float:
     """The deviation that their third difference implies, over their root mean square."""
     third = precision.norm(slopes[3] - slopes[0] - 3 * (slopes[2] - slopes[1])) / math.sqrt(20)
     size = math.hypot(*map(precision.norm, slopes)) / math.sqrt(len(slopes))

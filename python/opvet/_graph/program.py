@@ -49,8 +49,9 @@ def kind_of(tensor: Tensor) -> str:
     """Names its class, layout or lazy flags, which decide the ops that PyTorch picks for it."""
     if not is_plain(tensor):
         return f"a {type(tensor).__name__} with layout {tensor.layout}"
-    lazy = "conjugated " * tensor.is_conj() + "negated " * tensor.is_neg()
-    return f"a lazily {lazy}tensor" if lazy else "a plain tensor"
+    flags = {"conjugated": tensor.is_conj(), "negated": tensor.is_neg()}
+    lazy = " ".join(name for name, is_set in flags.items() if is_set)
+    return f"a lazily {lazy} tensor" if lazy else "a plain tensor"
 
 
 def sharing(tensors: Sequence[Tensor]) -> list[int]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from opvet import _torch_private
 from opvet._core.copies import bytes_of
+from opvet._hooks.attributes import replaced
 
 _ACCESSORS = ("data_ptr", "const_data_ptr", "numpy", "tolist", "__dlpack__")
 
@@ -34,11 +35,7 @@ def reporting_access(on_access: OnAccess) -> Iterator[None]:
     methods = [(Tensor, name) for name in _ACCESSORS if hasattr(Tensor, name)]
     with contextlib.ExitStack() as undo:
         for cls, name in [(_torch_private.FakeTensor, "tolist"), *methods]:
-            if name in vars(cls):
-                undo.callback(setattr, cls, name, vars(cls)[name])
-            else:
-                undo.callback(delattr, cls, name)
-            setattr(cls, name, replacement(name, getattr(cls, name)))
+            undo.enter_context(replaced(cls, **{name: replacement(name, getattr(cls, name))}))
         yield
 
 

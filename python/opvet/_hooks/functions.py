@@ -31,13 +31,13 @@ from opvet._hooks.sources import location_of
 from opvet._model.finding import Location
 
 Listener = Callable[[Call], None]
-# Hears of a forward that is about to run: the class, whether it is PyTorch's, args and kwargs.
-Herald = Callable[[type, bool, tuple[Any, ...], dict[str, Any]], None]
+# Called before each forward with the class, whether it is PyTorch's, args and kwargs.
+ForwardHook = Callable[[type, bool, tuple[Any, ...], dict[str, Any]], None]
 
 # torch.library wraps a custom operator's registered backward in a Function named like this.
 _GENERATED = "GeneratedBackwardFor_"
-# The attribute of ctx under which forward leaves a _Legacy for backward.
-_LEGACY = "_opvet_legacy"
+# The attribute of ctx under which forward leaves a _ForwardRecord for backward.
+_FORWARD_RECORD = "_opvet_forward"
 _SAVED = "saved_tensors"
 # The modules whose Functions only carry others' work: vmap's rules call the user's Function, and a
 # compiled graph reuses its inputs' memory by design.
@@ -55,20 +55,20 @@ class _Facts:
     location: Location | None
     parameters: list[str]
     # By what FlatForward.settle has said of the saved tensors.
-    legacies: dict[Any, "_Legacy"] = field(default_factory=dict)
+    forward_records: dict[Any, "_ForwardRecord"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class _Subscriber:
     listener: Listener
     live: bool
-    herald: Herald | None
+    before_forward: ForwardHook | None
     count: Callable[[str], None] | None
 
 
 # Forward's arguments, and the inputs and results among the saved tensors.
-_Legacy = tuple[tuple[Slot, ...] | None, dict[str, Shared] | None]
-_NO_LEGACY: _Legacy = (None, None)  # Forward ran before the hooks were in place.
+_ForwardRecord = tuple[tuple[Slot, ...] | None, dict[str, Shared] | None]
+_NO_RECORD: _ForwardRecord = (None, None)  # Forward ran before the hooks were in place.
 
 
 class _Measurement:
@@ -124,7 +124,7 @@ _thread = _ThreadState()
 _lock = threading.Lock()
 _subscribers: list[_Subscriber] = []
 _counters: tuple[Callable[[str], None], ...] = ()  # Empty unless every subscriber has one.
-_heralds: tuple[Herald, ...] = ()
+_forward_hooks: tuple[ForwardHook, ...] = ()
 _patches = contextlib.ExitStack()
 _users = 0  # Of the patches.
 _facts: weakref.WeakKeyDictionary[type, dict[object, _Facts]] = weakref.WeakKeyDictionary()
@@ -155,7 +155,7 @@ def listening(
     listener: Listener,
     *,
     live: bool = False,
-    herald: Herald | None = None,
+    before_forward: ForwardHook | None = None,
     count: Callable[[str], None] | None = None,
 ) -> Iterator[None]:
     """Calls `listener` with each record, on the thread that made the call. It nests.
@@ -163,7 +163,7 @@ def listening(
     While all listeners are `live`, so are the snapshots, and the records have no slots. While all
     can also `count`, that may be given the Function's name in place of a record that says nothing.
     """
-    subscriber = _Subscriber(listener, live, herald, count)
+    subscriber = _Subscriber(listener, live, before_forward, count)
     with installed():
         _subscribers.append(subscriber)
         _note_subscribers()
@@ -177,11 +177,11 @@ def listening(
 
 
 def _note_subscribers() -> None:
-    global _counters, _heralds
+    global _counters, _forward_hooks
     with _lock:
         counters = tuple(s.count for s in _subscribers if s.live and s.count)
         _counters = counters if len(counters) == len(_subscribers) else ()
-        _heralds = tuple(s.herald for s in _subscribers if s.herald)
+        _forward_hooks = tuple(s.before_forward for s in _subscribers if s.before_forward)
 
 
 @contextlib.contextmanager
@@ -223,8 +223,8 @@ def _intercept(call: Invocation) -> Any:
 
 def _forward(call: Invocation, facts: _Facts, ctx: Any) -> Any:
     given = call.args if ctx is None else call.args[1:]
-    for herald in () if facts.generated else _heralds:
-        herald(call.cls, facts.builtin, given, call.kwargs)
+    for before_forward in () if facts.generated else _forward_hooks:
+        before_forward(call.cls, facts.builtin, given, call.kwargs)
     # Naming the tensors takes longer than checking them, so a watch does it only if it must.
     may_be_flat = _counters and not (facts.generated or facts.builtin or call.kwargs)
     if may_be_flat and (check := native().start_flat_forward(given)):
@@ -263,14 +263,14 @@ def _settled(check: Any, facts: _Facts, output: Any, ctx: Any) -> bool:
     """Whether the extension has found nothing to tell. The call is then counted."""
     if (shared := check.settle(output, ctx)) is None:
         return False
-    if (legacy := facts.legacies.get(shared)) is None:
+    if (recorded := facts.forward_records.get(shared)) is None:
         named = {}
         for place, is_result, other, is_buffer in shared:
             result = "result" if other < 0 else f"result[{other}]"
             name = result if is_result else facts.parameters[1 + other]
             named[f"{_SAVED}[{place}]"] = Shared(name, is_result, is_buffer)
-        legacy = facts.legacies[shared] = (None, named)
-    setattr(ctx, _LEGACY, legacy)
+        recorded = facts.forward_records[shared] = (None, named)
+    setattr(ctx, _FORWARD_RECORD, recorded)
     for count in _counters:
         count(facts.name)
     return True
@@ -300,7 +300,11 @@ def _finish_forward(forward: _Forward, ctx: Any) -> None:
         ]
         for snapshot in measurement.snapshots:
             effects = snapshot.finish(results, writable)
-        setattr(ctx, _LEGACY, (forward.arguments, _shared(ctx, forward.tensors, writable, results)))
+        setattr(
+            ctx,
+            _FORWARD_RECORD,
+            (forward.arguments, _shared(ctx, forward.tensors, writable, results)),
+        )
     if not facts.generated:
         _emit("forward", facts, measurement, effects)
 
@@ -346,8 +350,8 @@ def _backward(call: Invocation, facts: _Facts, ctx: Any) -> Any:
             effects = (
                 snapshot.finish({}) if effects is NO_EFFECTS else effects + snapshot.finish({})
             )
-    legacy: _Legacy = getattr(ctx, _LEGACY, _NO_LEGACY)
-    details: dict[str, Any] = {"arguments": legacy[0], "shared": legacy[1]}
+    recorded: _ForwardRecord = getattr(ctx, _FORWARD_RECORD, _NO_RECORD)
+    details: dict[str, Any] = {"arguments": recorded[0], "shared": recorded[1]}
     if not measurement.live:
         gradients = returned if isinstance(returned, tuple) else (returned,)
         details["needs_input_grad"] = tuple(ctx.needs_input_grad)
@@ -364,7 +368,9 @@ def _on_saved_tensors(ctx: Any, tensors: tuple[torch.Tensor | None, ...]) -> Non
         with measurement:
             saved = tree.tensors_in(tensors, _SAVED)
             if measurement.live:  # The others are the Function's own, to use up as it likes.
-                saved = {name: saved[name] for name in getattr(ctx, _LEGACY, _NO_LEGACY)[1] or ()}
+                saved = {
+                    name: saved[name] for name in getattr(ctx, _FORWARD_RECORD, _NO_RECORD)[1] or ()
+                }
             measurement.add(saved, saved=True)
 
 

@@ -27,7 +27,6 @@ class Gap(NamedTuple):
 
     start: int
     end: int
-    last_line: int
 
 
 def parse(text: str) -> tuple[ast.Module, dict[ast.AST, Gap]]:
@@ -38,7 +37,7 @@ def parse(text: str) -> tuple[ast.Module, dict[ast.AST, Gap]]:
         start = header.start() + 1
         line += text.count("\n", kept, start)
         breaks = text.count("\n", start, end)
-        gaps[line] = Gap(start, end, line + breaks)
+        gaps[line] = Gap(start, end)
         # The body is on the last line, so that all that encloses it ends where it should.
         pieces += [text[kept : header.end()], "\n" * breaks, "):pass"]
         line, kept = line + breaks, end
@@ -57,7 +56,7 @@ def parse_gap(text: str, gap: Gap, line: int) -> ast.stmt:
     is_indented = text[gap.start] != "d"
     skipped = line - 1 - is_indented
     padding = skipped if skipped <= _MAX_PADDING else 0
-    opening = "\n" * padding + "if 1:\n" * is_indented
+    opening = "\n" * padding + ("if 1:\n" if is_indented else "")
     node = ast.parse(opening + text[gap.start : gap.end]).body[0]
     if padding < skipped:
         ast.increment_lineno(node, skipped)

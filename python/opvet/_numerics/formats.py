@@ -77,7 +77,7 @@ FOUR_BITS = Format("4 bits", 0.11, torch.bfloat16, "torch.float4_e2m1fn_x2")
 _NAMED = {"int8": _INT8, "uint8": _INT8}
 _NAMED |= dict.fromkeys(["int4", "uint4", "float4_e2m1fn_x2"], FOUR_BITS)
 # From the finest on. One of each size of noise is enough to name a measurement by.
-LADDER = (
+BY_NOISE = (
     FLOAT32,
     TF32,
     BFLOAT16,
@@ -101,4 +101,4 @@ def parse(given: object) -> Format | None:
 
 def measured(noise: float) -> Format:
     """With that noise, and the name of the nearest."""
-    return replace(min(LADDER, key=lambda one: abs(math.log(noise / one.noise))), noise=noise)
+    return replace(min(BY_NOISE, key=lambda one: abs(math.log(noise / one.noise))), noise=noise)

@@ -19,6 +19,7 @@ from torch import Tensor
 from opvet import _torch_private
 from opvet._core.observation import footprint_of
 from opvet._hooks import frames
+from opvet._hooks.attributes import replaced
 from opvet._model.finding import Location
 from opvet._numerics.structure import is_plain
 from opvet._ranks import collectives
@@ -110,13 +111,13 @@ class Gate:
             first = starts.pop()
             return _Work(self, [call for call in self._unwaited if call.posted.number > first])
 
-        with collectives.intercepted(self._post), contextlib.ExitStack() as undo:
-            for name, method in (
-                ("_start_coalescing", lambda *_: starts.append(next(self._numbers))),
-                ("_end_coalescing", end_batch),
-            ):
-                undo.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
-                setattr(dist.ProcessGroup, name, method)
+        def start_batch(*_: Any) -> None:
+            starts.append(next(self._numbers))
+
+        batching = replaced(
+            dist.ProcessGroup, _start_coalescing=start_batch, _end_coalescing=end_batch
+        )
+        with collectives.intercepted(self._post), batching:
             yield
 
     @contextlib.contextmanager

@@ -5,31 +5,24 @@ the middle of a check, with its allocator and its hooks in place, and is no long
 """
 
 import contextlib
-import ctypes
-import faulthandler
 import gc
 import multiprocessing
 import os
-import resource
 import signal
 import socket
 import subprocess
 import sys
-import traceback
-import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
-
+from opvet._core import forking
 from opvet._model.errors import OpvetError
 from opvet._ranks import messages
 
 # Runs in a rank, given its pipe, its number, the world size and the file of the store.
 Serve = Callable[[Connection, int, int, str], None]
 
-_PR_SET_PDEATHSIG = 1
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from opvet._ranks import launcher; launcher.main(int(sys.argv[1]))"
@@ -43,8 +36,6 @@ class Launcher:
     def __init__(self, load: Callable[[], Serve], new_interpreter: bool) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         self._owner, self._process = os.getpid(), None
-        for stream in filter(None, (sys.stdout, sys.stderr)):  # Or each process would write it.
-            stream.flush()
         if new_interpreter:
             command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path]
             self._process = subprocess.Popen(
@@ -52,7 +43,7 @@ class Launcher:
             )
             self._pid = self._process.pid
         else:
-            self._pid = _forked(lambda: _launch(theirs, load))
+            self._pid = forking.fork(lambda: _launch(theirs, load))
         theirs.close()
         if new_interpreter:
             messages.send(self._pipe, load)
@@ -106,12 +97,13 @@ class Launcher:
 
 def main(descriptor: int) -> None:
     """Of the new interpreter."""
-    _detach()
+    forking.become_child()
     pipe = Connection(descriptor)
     _launch(pipe, messages.receive(pipe))
 
 
 def _launch(pipe: Connection, load: Callable[[], Serve]) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     ranks: set[int] = set()
 
     def stop(pids: Sequence[int]) -> list[int]:
@@ -131,7 +123,7 @@ def _launch(pipe: Connection, load: Callable[[], Serve]) -> None:
                 os.close(other)
             serve(Connection(descriptors[rank]), rank, size, f"/proc/self/fd/{store}")
 
-        pids = [_forked(lambda rank=rank: become(rank)) for rank in range(size)]  # type: ignore[misc]
+        pids = [forking.fork(lambda rank=rank: become(rank)) for rank in range(size)]  # type: ignore[misc]
         for descriptor in (store, *descriptors):
             os.close(descriptor)
         ranks.update(pids)
@@ -147,32 +139,3 @@ def _launch(pipe: Connection, load: Callable[[], Serve]) -> None:
 
 def _socket_of(pipe: Connection) -> socket.socket:
     return socket.socket(fileno=os.dup(pipe.fileno()))
-
-
-def _forked(work: Callable[[], object]) -> int:
-    with warnings.catch_warnings(action="ignore"):  # That this process has threads.
-        child = os.fork()
-    return child or _finish(work)
-
-
-def _finish(work: Callable[[], object]) -> NoReturn:
-    status = 1
-    try:
-        _detach()
-        work()
-        status = 0
-    except SystemExit as exit:  # From the operator.
-        status = exit.code if isinstance(exit.code, int) else 1
-    except Exception:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
-
-
-def _detach() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    faulthandler.disable()
-    torch.set_num_threads(1)  # The parent's pool has no threads here.

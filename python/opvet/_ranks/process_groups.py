@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from opvet import _torch_private
 from opvet._hooks import frames
+from opvet._hooks.attributes import replaced
 
 _C10D = "torch.distributed.distributed_c10d"
 # The groups that a fork has inherited. Destroying one would wait for threads that are not there.
@@ -55,11 +56,8 @@ def reused() -> Iterator[Callable[[], None]]:
             groups[key] = original(*args, **kwargs)
         return groups[key]
 
-    setattr(module, original.__name__, new_group)
-    try:
+    with replaced(module, **{original.__name__: new_group}):
         yield requests.clear
-    finally:
-        setattr(module, original.__name__, original)
 
 
 def _is_alive(group: Any) -> bool:

@@ -23,6 +23,7 @@ from opvet._replay.journal import (
 from opvet._report.report import Report
 from opvet._report.saving import with_reproducer_of
 from opvet._watch.totals import Totals
+from opvet._worker import signal_name
 
 # The signals that mean a crash. Any other was sent to stop the process.
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
@@ -143,10 +144,7 @@ def is_fault(status: int) -> bool:
 
 
 def ending(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was ended by {names.get(-status, f'signal {-status}')}"
+    return f"was ended by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
 
 
 def table(report: Report) -> str:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opvet._hooks import frames
+from opvet._hooks.attributes import replaced
 from opvet._triton import private
 from opvet._triton.experiment import KernelCall
-from opvet._triton.patches import replaced
 from opvet._triton.tuning import innermost
 
 _WARP_SIZE = 32

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
+from opvet._hooks.attributes import replaced
 from opvet._hooks.on_import import once_imported
 from opvet._triton import private, specialisations, tuning
 from opvet._triton.experiment import state
-from opvet._triton.patches import replaced
 
 
 @contextlib.contextmanager

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opvet._hooks import frames
+from opvet._hooks.attributes import replaced
 from opvet._model.errors import OpvetError
 from opvet._report import progress
 from opvet._triton import private
 from opvet._triton.experiment import note_launch
-from opvet._triton.patches import replaced
 
 # Triton compiles apart for pointers and integers that are multiples of this.
 _DIVISIBILITY = 16

@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from opvet._hooks import frames
+from opvet._hooks.attributes import replaced
 from opvet._triton import private
 from opvet._triton.experiment import Experiment, KernelCall, Site, Tuning, state
-from opvet._triton.patches import replaced
 
 _PLAIN = Experiment()
 

@@ -1,4 +1,4 @@
-"""Foretells what the operator will allocate at a larger size, from what it did at smaller ones.
+"""Predicts what the operator will allocate at a larger size, from what it did at smaller ones.
 
 The arguments do not show it: attention's scores grow with the square of the length, and a
 recurrence written in Python makes a few tensors for each step.
@@ -15,12 +15,12 @@ from opvet._vary.variation import Budget, Variation
 _SLACK = 0.1
 # Sizes that are nearer than this ratio may differ only by the padding of a block.
 _APART = 2
-# No cost is foretold from further below than this ratio, until growth has been seen at a size
+# No cost is predicted from further below than this ratio, until growth has been seen at a size
 # from which no block's padding hides it.
 _REACH, _SETTLED = 4, 256
 
 
-class Ladder:
+class CostModel:
     """The costs of one parameter's values. `make` gives the variation for a value."""
 
     def __init__(
@@ -44,28 +44,24 @@ class Ladder:
         return rehearsal is not None
 
     def reaches(self, value: int, allows: Callable[[Cost], bool] | None = None) -> bool:
-        """Whether it is foretold to be within the budget, after climbing near enough to tell."""
-        allows, rung = allows or self._budget.allows, self._usual
-        while (rung := _REACH * rung) < value and rung <= _REACH * _SETTLED:
-            if not allows(self.foretold(rung)):
+        """Whether it is predicted to be within the budget, once nearer sizes have been tried."""
+        allows, size = allows or self._budget.allows, self._usual
+        while (size := _REACH * size) < value and size <= _REACH * _SETTLED:
+            if not allows(self.predicted(size)):
                 return False
-            self.accepts(rung)
-        return value <= self._usual or allows(self.foretold(value))
+            self.accepts(size)
+        return value <= self._usual or allows(self.predicted(value))
 
-    def foretold(self, value: int) -> Cost:
+    def predicted(self, value: int) -> Cost:
         """By the power that leads up to the largest known value below it, or else in proportion."""
         below = sorted(known for known in self._known if 0 < known <= value) or [self._usual]
         high = below[-1]
         low = max((known for known in below if _APART * known <= high), default=None)
 
         def grown(before: float, after: float) -> float:
-            power = (
-                1.0
-                if low is None
-                else math.log(after / before, high / low)
-                if 0 < before < after
-                else 0
-            )
+            power = 1.0
+            if low is not None:
+                power = math.log(after / before, high / low) if 0 < before < after else 0
             return after * float(max(value / high, 1) ** math.ceil(power - _SLACK))
 
         return Cost(*map(grown, self._known[low or high], self._known[high]))

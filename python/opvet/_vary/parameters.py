@@ -17,9 +17,9 @@ from opvet._core.domain import OutsideDomain, Rejected
 from opvet._core.executor import ForwardRaised
 from opvet._core.holders import Holders, Reach
 from opvet._core.key import Key
-from opvet._vary import ladders, scalars
-from opvet._vary.costs import Ladder
-from opvet._vary.ladders import Target
+from opvet._vary import scalars, size_targets
+from opvet._vary.costs import CostModel
+from opvet._vary.size_targets import Target
 from opvet._vary.variation import Budget, Variation, past_limit, untried
 
 _SEED = -1  # The parameter that stands for the seed. The others are numbered as they are declared.
@@ -110,14 +110,16 @@ class Parameters:
         free = [p for p in least if self._declared[p].allowed is None]
         free.sort(key=lambda parameter: -self.usual(parameter))
         for parameter in free[:_MOST_HUGE]:
-            yield from ladders.huge(self._budget, self, parameter, least, self._name(parameter))
+            yield from size_targets.huge(
+                self._budget, self, parameter, least, self._name(parameter)
+            )
         yield from past_limit(Change.HUGE, "{} past 2^15", list(map(self._name, free)), _MOST_HUGE)
 
     def _sizes(self, parameter: Hashable, least: dict[Hashable, int]) -> Iterator[Variation]:
         usual, allowed = self.usual(parameter), self._declared[parameter].allowed
-        ladder = Ladder(self._budget, usual, lambda v: self.variation({parameter: v}))
+        costs = CostModel(self._budget, usual, lambda v: self.variation({parameter: v}))
         targets = [
-            *ladders.targets(max(usual, 1), self._trial.constants),
+            *size_targets.targets(max(usual, 1), self._trial.constants),
             *(Target((v,)) for v in _SMALL),
         ]
         if allowed is not None:  # The nearest that it allows, and its ends.
@@ -132,14 +134,14 @@ class Parameters:
                     break
                 done.add(size)
                 variation = self.variation({parameter: size})
-                if not ladder.reaches(size, target.allows(self._budget)):
+                if not costs.reaches(size, target.allows(self._budget)):
                     why = (
                         "too costly for what it adds"
                         if target.most_bytes
                         else self._budget.exceeded
                     )
                     yield dataclasses.replace(variation, obstacle=why)
-                elif not ladder.accepts(size):
+                elif not costs.accepts(size):
                     # The builder may accept it beside another change.
                     yield variation.setting(parameter, False)
                 else:

@@ -17,10 +17,10 @@ from opvet._core.domain import OutsideDomain
 from opvet._core.extents import Axis, spelt
 from opvet._core.rehearsal import probe
 from opvet._model.prose import listed
-from opvet._vary import accumulation, ladders, ranks
-from opvet._vary.costs import Ladder
-from opvet._vary.ladders import Target
+from opvet._vary import accumulation, ndim, size_targets
+from opvet._vary.costs import CostModel
 from opvet._vary.shapes import Plan, Shapes
+from opvet._vary.size_targets import Target
 from opvet._vary.variation import Budget, Variation, has_indices, past_limit, untried
 
 _MOST_GROUPS = 8
@@ -66,7 +66,7 @@ def derive(trial: Trial, budget: Budget) -> Iterator[Variation]:
         yield from ratios[:_MOST_RATIOS]
         descriptions = [ratio.step.description for ratio in ratios]
         yield from past_limit(Change.BROADCAST, "{}", descriptions, _MOST_RATIOS)
-    yield from ranks.derive(trial, budget)
+    yield from ndim.derive(trial, budget)
     yield from explorer.huge()
     sizes = [group.size for group in every]
     yield from past_limit(Change.SIZE, "the dimensions of size {}", sizes, _MOST_GROUPS)
@@ -74,7 +74,7 @@ def derive(trial: Trial, budget: Budget) -> Iterator[Variation]:
 
 
 def _targets(trial: Trial, group: Group) -> list[Target]:
-    return [*ladders.targets(group.size, trial.constants), Target((0,))]
+    return [*size_targets.targets(group.size, trial.constants), Target((0,))]
 
 
 def _doubt_of_one(group: Group) -> str | None:
@@ -94,7 +94,7 @@ class _Explorer:
         self._largest: dict[Group, tuple[int, int]] = {}
         self._refused: list[Group] = []  # The parts that cannot take just any size.
         self._bounds: set[Group] = set()  # Those of them that may only be the smaller.
-        self._ladders: dict[int, Ladder] = {}
+        self._costs: dict[int, CostModel] = {}
         self._failures: defaultdict[int, float] = defaultdict(float)
 
     @property
@@ -172,12 +172,12 @@ class _Explorer:
     def _tried(self, parameter: int, size: int, target: Target) -> tuple[Variation, bool]:
         shapes, plan = self._shapes, self._shapes.plan(parameter)
         described = f"{self._name(plan.group)} at {size}"
-        if parameter not in self._ladders:
-            self._ladders[parameter] = Ladder(
+        if parameter not in self._costs:
+            self._costs[parameter] = CostModel(
                 self._budget, plan.group.size, lambda v: self._affordable({parameter: v})
             )
         try:
-            growth, ladder = shapes.growth(plan.targets(size)), self._ladders[parameter]
+            growth, costs = shapes.growth(plan.targets(size)), self._costs[parameter]
             # Where many sizes follow one, a tensor grows by a high power of it.
             square = self._budget.usual * (size / max(plan.group.size, 1)) ** 2
             most = _TENSORS * target.most_bytes if target.most_bytes else max(_ALWAYS_BYTES, square)
@@ -185,13 +185,13 @@ class _Explorer:
                 return untried(Change.SIZE, described, self._budget.exceeded), False
             if growth > 1 and growth * self._budget.usual > most:
                 return untried(Change.SIZE, described, _COSTLY), False
-            if not ladder.reaches(size, target.allows(self._budget)):
+            if not costs.reaches(size, target.allows(self._budget)):
                 why = _COSTLY if target.most_bytes else self._budget.exceeded
                 return untried(Change.SIZE, described, why), False
             variation = shapes.variation({parameter: size})
         except OutsideDomain as outside:
             return untried(Change.SIZE, described, str(outside)), False
-        return variation, ladder.accepts(size)
+        return variation, costs.accepts(size)
 
     def _affordable(self, values: dict[Hashable, int]) -> Variation:
         if not self._budget.affords(self._shapes.growth(self._shapes.targets(values))):
@@ -212,7 +212,7 @@ class _Explorer:
         grown = sorted(self._largest.items(), key=lambda item: -item[1][0])
         for group, (_, parameter) in grown[:_MOST_HUGE]:
             others = {p: v for p, v in least.items() if self._shapes.usual(p) != group.size}
-            yield from ladders.huge(
+            yield from size_targets.huge(
                 self._budget, self._shapes, parameter, others, self._name(group)
             )
         names = [self._name(group) for group, _ in grown]

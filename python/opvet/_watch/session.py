@@ -12,7 +12,7 @@ from opvet._model.names import chosen_names, unknown_name
 from opvet._report.report import Report
 from opvet._watch import blindness
 from opvet._watch.first_calls import Offers, OnFirstCall
-from opvet._watch.forks import Mailbox
+from opvet._watch.forks import ChildTotals
 from opvet._watch.function_tally import FunctionTally
 from opvet._watch.operator_tally import OperatorTally
 from opvet._watch.totals import Totals
@@ -53,7 +53,7 @@ class Session:
         self._on_first_call, self._on_finding = on_first_call, on_finding
         self._hooks = contextlib.ExitStack()
         self._tallies: list[OperatorTally | FunctionTally] = []
-        self._mailbox: Mailbox | None = None
+        self._child_totals: ChildTotals | None = None
         self.blind_spot: str | None = None
         self._final: Totals | None = None
 
@@ -69,8 +69,8 @@ class Session:
         self._hooks.close()
         self._final = self.totals()
         self._tallies = []
-        if self._mailbox:
-            self._mailbox.close()
+        if self._child_totals:
+            self._child_totals.close()
 
     def __enter__(self) -> Self:
         self.start()
@@ -96,10 +96,13 @@ class Session:
             )
             hooks.callback(in_operators.close)
             self._tallies = [in_operators, in_functions]
-            herald = offers.function if offers else None
+            before_forward = offers.function if offers else None
             hooks.enter_context(
                 functions.listening(
-                    in_functions.on_call, live=True, herald=herald, count=in_functions.count
+                    in_functions.on_call,
+                    live=True,
+                    before_forward=before_forward,
+                    count=in_functions.count,
                 )
             )
             hooks.enter_context(blindness.noticed(self._go_blind))
@@ -108,7 +111,7 @@ class Session:
     def totals(self) -> Totals:
         if self._final:
             return self._final
-        from_children = self._mailbox.collect() if self._mailbox else []
+        from_children = self._child_totals.collect() if self._child_totals else []
         return Totals.sum([self._own_totals(), *from_children])
 
     def _own_totals(self) -> Totals:
@@ -122,13 +125,13 @@ class Session:
         self.blind_spot = why
 
     def _before_fork(self) -> None:
-        self._mailbox = self._mailbox or Mailbox()
+        self._child_totals = self._child_totals or ChildTotals()
 
     def _after_fork(self) -> None:
         """The child counts from zero, and posts each new finding and, at its end, its counts."""
-        if self._mailbox is None:  # Another thread started this session during the fork.
+        if self._child_totals is None:  # Another thread started this session during the fork.
             return
-        self._mailbox.become_child()
+        self._child_totals.become_child()
         self._on_first_call, self._on_finding = None, self._post
         # The parent's tallies may hold GPU memory, which a child must not free.
         self._inherited = self._tallies
@@ -140,8 +143,8 @@ class Session:
         multiprocessing.util.Finalize(None, self._post, exitpriority=0)
 
     def _post(self) -> None:
-        if self._mailbox and not self._final:
-            self._mailbox.post(self._own_totals())
+        if self._child_totals and not self._final:
+            self._child_totals.post(self._own_totals())
 
 
 def _for_each(step: Callable[[Session], None]) -> Callable[[], None]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from opvet._checks.base import OTHER_BRANCHES, Check, Outcome
 from opvet._checks.laws import masks
 from opvet._checks.laws.declared import DeclaredLaw
-from opvet._checks.laws.experiments import Departure, Laboratory
+from opvet._checks.laws.experiments import Departure, ExperimentRunner
 from opvet._checks.laws.inferred import InferredLaws
 from opvet._compare.trial import Trial
 from opvet._core.case import Change, Step
@@ -85,15 +85,15 @@ class DeclaredLawsCheck(Check):
         if trial.domain.doubt(trial.case, reference_accepts=trial.reference is not None):
             return _OUTSIDE
         if trial.domain not in self._declared:
-            example = Laboratory(trial.example)
+            example = ExperimentRunner(trial.example)
             self._declared[trial.domain] = [DeclaredLaw(law, example) for law in trial.laws]
-        laboratory, findings, held, doubts = Laboratory(trial), [], [], []
+        runner, findings, held, doubts = ExperimentRunner(trial), [], [], []
         settings = list(_changed_settings(trial))
         for declared in self._declared[trial.domain]:
             law = declared.law
             if any(_is_about(key, law) for key in settings):
                 continue
-            found = declared.departure(laboratory)
+            found = declared.departure(runner)
             if isinstance(found, str):
                 doubts.append(f"{law!r}: {found}")
             elif found is None:

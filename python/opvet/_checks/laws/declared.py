@@ -11,8 +11,8 @@ from opvet._checks.laws import kinds, learning
 from opvet._checks.laws.experiments import (
     Departure,
     Experiment,
+    ExperimentRunner,
     Followers,
-    Laboratory,
     Tolerance,
     options,
 )
@@ -49,7 +49,7 @@ class _Layout:
 class DeclaredLaw:
     """Raises BadLaw if the example has nothing that it could be about."""
 
-    def __init__(self, law: Law, example: Laboratory) -> None:
+    def __init__(self, law: Law, example: ExperimentRunner) -> None:
         self.law, self._domain = law, example.trial.domain
         case, relations = example.trial.case, self._domain.relations
         self._layout: _Layout | None = None
@@ -82,17 +82,17 @@ class DeclaredLaw:
             raise BadLaw.of(self.law, unknown_name("argument", given, names))
         return Key.argument(names[given] if isinstance(given, int) else given)
 
-    def departure(self, laboratory: Laboratory) -> Departure | str | None:
+    def departure(self, runner: ExperimentRunner) -> Departure | str | None:
         """A text says why it could not be tested."""
-        layout = self._layout or self._find_layout(laboratory)
+        layout = self._layout or self._find_layout(runner)
         if isinstance(layout, str):
             return layout
-        self._layout, case = layout, laboratory.trial.case
+        self._layout, case = layout, runner.trial.case
         if layout.slices.count(case) < 2:
             return "there are fewer than two slices"
         tested = False
-        for alternatives, followers, tolerance in self._experiments(laboratory, layout):
-            found = _mildest(laboratory, alternatives, followers, tolerance)
+        for alternatives, followers, tolerance in self._experiments(runner, layout):
+            found = _mildest(runner, alternatives, followers, tolerance)
             if isinstance(found, Departure):
                 return found
             tested |= found
@@ -103,10 +103,10 @@ class DeclaredLaw:
         )
 
     def _experiments(
-        self, laboratory: Laboratory, layout: _Layout
+        self, runner: ExperimentRunner, layout: _Layout
     ) -> Iterator[tuple[Iterable[tuple[Slices, Experiment]], Followers, Tolerance]]:
         """Where it is unsure which arguments have the axis, an experiment has alternatives."""
-        law, trial, slices, followers = self.law, laboratory.trial, layout.slices, layout.followers
+        law, trial, slices, followers = self.law, runner.trial, layout.slices, layout.followers
         case, rng, count = trial.case, trial.rng("laws"), slices.count(trial.case)
         tolerance: Tolerance = (
             "bitwise" if isinstance(law, Independent) and law.bitwise else "noise"
@@ -116,7 +116,7 @@ class DeclaredLaw:
             return ((way, make(way)) for way in self._ways(slices, case))
 
         if isinstance(law, Resumable):
-            case, states = self._states(laboratory, layout)
+            case, states = self._states(runner, layout)
             followers = {**followers, **dict.fromkeys(states.values(), ())}
             resumed = partial(
                 kinds.resumption, trial, case=case, followers=followers, states=states
@@ -168,15 +168,15 @@ class DeclaredLaw:
         )
         return list(dict.fromkeys(ways))
 
-    def _states(self, laboratory: Laboratory, layout: _Layout) -> tuple[Case, dict[Key, Key]]:
+    def _states(self, runner: ExperimentRunner, layout: _Layout) -> tuple[Case, dict[Key, Key]]:
         """The case with the state passed, if only as None, and what each part is resumed from."""
-        trial, name = laboratory.trial, self._state.path[0]
+        trial, name = runner.trial, self._state.path[0]
         case = trial.case
         if name not in case.argument_names:
             case = trial.subject.passing(
                 case, {self._state: trial.domain.omitted(case).get(self._state)}
             )
-        answer = laboratory.answer(case)
+        answer = runner.answer(case)
         rest = [key for key in answer if key not in layout.followers and key.role == "result"]
         states = {}
         for key in reversed([key for key in case.leaves if key.path[0] == name]):
@@ -193,8 +193,8 @@ class DeclaredLaw:
             raise BadLaw.of(self.law, f"the operator neither writes `{name}` nor returns its like")
         return case, states
 
-    def _find_layout(self, laboratory: Laboratory) -> _Layout | str:
-        case, domain = laboratory.trial.case, self._domain
+    def _find_layout(self, runner: ExperimentRunner) -> _Layout | str:
+        case, domain = runner.trial.case, self._domain
         if isinstance(self.law, Packed):
             slices = learning.segments(
                 domain, case, Dimensions(domain, domain.subject.example), self._key
@@ -208,11 +208,11 @@ class DeclaredLaw:
         if slices.count(case) < 2:
             return "there are fewer than two slices"
         first = Slices(domain, slices.members[:1])
-        answer, followers = laboratory.answer(case), dict[Key, tuple[Member, ...]]()
+        answer, followers = runner.answer(case), dict[Key, tuple[Member, ...]]()
         for key, result in answer.items():
             ways = list(options(slices, case, key, result))
             aligned = [way for way in ways if self._is_aligned(case, result, way[0])]
-            found = [w for w in ways if _is_concentrated(laboratory, first, {key: w})]
+            found = [w for w in ways if _is_concentrated(runner, first, {key: w})]
             # The first result that has the size is taken to be what the law is about.
             for way in (found or aligned or ([] if followers else ways))[:1]:
                 followers[key] = way
@@ -220,7 +220,7 @@ class DeclaredLaw:
             return "no result has that dimension"
         if isinstance(self.law, Packed):
             others = [m for m in slices.members[1:] if m.partition]
-            kept = [m for m in others if self._belongs(laboratory, m, followers)]
+            kept = [m for m in others if self._belongs(runner, m, followers)]
             kept += [member for member in slices.members if not member.partition]
             return _Layout(Slices(domain, (slices.members[0], *kept)), followers)
         count, arguments = slices.count(case), domain.resizable(case).items()
@@ -232,7 +232,7 @@ class DeclaredLaw:
         ]
         data = Slices.along(domain, [(self._key, self._dim), *axes]).data(case)
         members = [Member(*axis) for axis in axes if axis[0] in data][:_MOST_TENSORS]
-        kept = [m for m in members if self._belongs(laboratory, m, followers)]
+        kept = [m for m in members if self._belongs(runner, m, followers)]
         once = {member.key: member for member in sorted(kept, key=lambda m: m.dim == self._dim)}
         return _Layout(Slices(domain, (*slices.members, *once.values())), followers)
 
@@ -245,29 +245,29 @@ class DeclaredLaw:
         same = tensor.dim() == model.dim() and tensor.shape[: dim + 1] == model.shape[: dim + 1]
         return dim == self._dim and same
 
-    def _belongs(self, laboratory: Laboratory, member: Member, followers: Followers) -> bool:
+    def _belongs(self, runner: ExperimentRunner, member: Member, followers: Followers) -> bool:
         """A weight may have the axis's size by chance, and then acts on all slices alike."""
-        case = laboratory.trial.case
+        case = runner.trial.case
         tensor, size = case.leaves[member.key], case.leaves[member.key].shape[member.dim]
-        shapes = [t.shape for t in (*case.tensors.values(), *laboratory.answer(case).values())]
+        shapes = [t.shape for t in (*case.tensors.values(), *runner.answer(case).values())]
         elsewhere = any(size in shape[member.dim + 1 :] for shape in shapes)
         # So do the keys of an attention that has lost its mask, which must not be taken for one.
         sure = tensor.dim() > 2 or not (elsewhere or isinstance(self.law, Independent))
         if (sure and self._is_aligned(case, tensor, member)) or not structure.is_movable(tensor):
             return True
         alone = Slices(self._domain, (member,))
-        return any(_is_concentrated(laboratory, alone, {k: v}) for k, v in followers.items())
+        return any(_is_concentrated(runner, alone, {k: v}) for k, v in followers.items())
 
 
-def _is_concentrated(laboratory: Laboratory, slices: Slices, follower: Followers) -> bool:
+def _is_concentrated(runner: ExperimentRunner, slices: Slices, follower: Followers) -> bool:
     """Whether each half of the slices changes its own half of a result more than the other."""
-    case, ((key, members),) = laboratory.trial.case, follower.items()
-    count, usual = slices.count(case), laboratory.answer(case)[key]
+    case, ((key, members),) = runner.trial.case, follower.items()
+    count, usual = slices.count(case), runner.answer(case)[key]
     halves = numbers(count // 2), numbers(count // 2, count)
-    others = slices.other_values(case, laboratory.trial.rng("laws", "layout"))
+    others = slices.other_values(case, runner.trial.rng("laws", "layout"))
     effects = {}
     for i, changed in enumerate(halves):
-        result = laboratory.answer(slices.edited(case, changed, others)).get(key)
+        result = runner.answer(slices.edited(case, changed, others)).get(key)
         if result is None or result.shape != usual.shape:
             return False
         change = (precision.widened(result) - precision.widened(usual)).nan_to_num(0, 0, 0)
@@ -277,7 +277,7 @@ def _is_concentrated(laboratory: Laboratory, slices: Slices, follower: Followers
 
 
 def _mildest(
-    laboratory: Laboratory,
+    runner: ExperimentRunner,
     alternatives: Iterable[tuple[Slices, Experiment]],
     followers: Followers,
     tolerance: Tolerance,
@@ -285,9 +285,9 @@ def _mildest(
     """True if the law holds in any of them, and False if none can be run."""
     departures: list[Departure] = []
     for slices, experiment in alternatives:
-        if not laboratory.trial.domain.relations.hold_in(experiment.second):
+        if not runner.trial.domain.relations.hold_in(experiment.second):
             return False
-        outcome = laboratory.outcome(experiment, slices, followers, tolerance, gradients=True)
+        outcome = runner.outcome(experiment, slices, followers, tolerance, gradients=True)
         if outcome and not any(outcome.values()):
             return True
         departures += itertools.islice(filter(None, outcome.values()), 1)

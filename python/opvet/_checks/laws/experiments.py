@@ -62,7 +62,7 @@ def strict_share(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps / 2, _REORDERED)
 
 
-class Laboratory:
+class ExperimentRunner:
     """Runs experiments for one trial. It keeps the answers for the cases that come again."""
 
     def __init__(self, trial: Trial) -> None:
@@ -112,13 +112,13 @@ class Laboratory:
 class _Sides:
     def __init__(
         self,
-        laboratory: Laboratory,
+        runner: ExperimentRunner,
         experiment: Experiment,
         slices: Slices,
         followers: Followers,
         gradients: bool,
     ) -> None:
-        self._laboratory, self._trial, self._experiment = laboratory, laboratory.trial, experiment
+        self._runner, self._trial, self._experiment = runner, runner.trial, experiment
         self._slices, self._followers, self._gradients = slices, followers, gradients
 
     @functools.cached_property
@@ -143,7 +143,7 @@ class _Sides:
                 found[key] = not error
             elif tolerance == "strict":
                 size = precision.norm(_subtractable(expected).nan_to_num(0, 0, 0))
-                found[key] = error <= strict_share(self._laboratory.coarsest) * size
+                found[key] = error <= strict_share(self._runner.coarsest) * size
             else:
                 found[key] = self._is_noise(key, *self._own[key])
         return found
@@ -154,8 +154,8 @@ class _Sides:
             ours = self._with_gradients(first, experiment.here, None)
             theirs = self._with_gradients(second, experiment.there, experiment.fn)
         else:
-            ours = self._laboratory.answer(first)
-            theirs = self._laboratory.answer(second, experiment.fn)
+            ours = self._runner.answer(first)
+            theirs = self._runner.answer(second, experiment.fn)
         pairs = {}
         for key in (key for key in ours if key in theirs):
             if key not in self._followers and key.role != "gradient":
@@ -219,16 +219,14 @@ class _Sides:
     def _neighbours(self) -> list[dict[Key, tuple[Tensor, Tensor]]]:
         """Each case is moved by itself, which also breaks the ties that an experiment has made."""
         trial, experiment, rng = self._trial, self._experiment, self._trial.rng("laws", "noise")
-        moved = functools.partial(
-            trial.domain.perturbed, coarsest=self._laboratory.coarsest, rng=rng
-        )
+        moved = functools.partial(trial.domain.perturbed, coarsest=self._runner.coarsest, rng=rng)
         return [
             self.pairs(moved(experiment.first), moved(experiment.second))
             for _ in range(_NEIGHBOURS)
         ]
 
     def _is_noise(self, key: Key, expected: Tensor, actual: Tensor) -> bool:
-        coarsest = self._laboratory.coarsest
+        coarsest = self._runner.coarsest
         if not difference(actual, expected, [], coarsest):
             return True
         nearby = [pairs[key] for pairs in self._neighbours if key in pairs]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from opvet._checks.laws.experiments import Departure, Laboratory
+from opvet._checks.laws.experiments import Departure, ExperimentRunner
 from opvet._checks.laws.slices import has_both_signs
 from opvet._core.case import Case
 from opvet._core.domain import other_values
@@ -37,14 +37,14 @@ class Form:
     dim: int | None = None
 
     def departure(
-        self, laboratory: Laboratory, case: Case, close: bool = False
+        self, runner: ExperimentRunner, case: Case, close: bool = False
     ) -> Departure | bool:
         """True if it holds, and False if that cannot be told."""
-        result = laboratory.answer(case).get(self.key)
+        result = runner.answer(case).get(self.key)
         if result is None or not structure.is_movable(result) or result.is_complex():
             return False
         if self.name == _OVERWRITTEN:
-            return self._overwritten(laboratory, case, result)
+            return self._overwritten(runner, case, result)
         values, margin = precision.widened(result), _CLOSE if close else _FAR
         if self.name == _NOT_ZERO:
             if values.numel() < _FEWEST:
@@ -68,19 +68,19 @@ class Form:
         share = abs(worst - 1)
         return share <= margin or self._departure(share, f"for one row that figure is {worst:.4g}")
 
-    def _overwritten(self, laboratory: Laboratory, case: Case, result: Tensor) -> Departure | bool:
+    def _overwritten(
+        self, runner: ExperimentRunner, case: Case, result: Tensor
+    ) -> Departure | bool:
         old = case.leaves[self.key.input].detach()
         marked = case.with_values({self.key.input: old.nan_to_num(0, 0, 0).abs() + 1})
-        again = laboratory.answer(marked).get(self.key)
+        again = runner.answer(marked).get(self.key)
         if again is None or again.shape != result.shape:
             return False
         kept = (again == marked.leaves[self.key.input]) & (again != result)
         if kept.any():
             index = kept.nonzero()[0].tolist()
             return self._departure(1, f"{self.key.input}{index or ''} keeps its old value")
-        return not laboratory.trial.comparator.plain_difference(
-            {self.key: again}, {self.key: result}
-        )
+        return not runner.trial.comparator.plain_difference({self.key: again}, {self.key: result})
 
     def _departure(self, share: float, worst: str) -> Departure:
         return Departure(self.key, share, "the example, and this one", worst)
@@ -99,12 +99,12 @@ class Form:
         return f"{self.key.quoted} {self.name}"
 
 
-def learn(laboratory: Laboratory, case: Case, large: bool = False) -> list[Form]:
+def learn(runner: ExperimentRunner, case: Case, large: bool = False) -> list[Form]:
     """Those that also hold for other values, and so are the operator's doing.
 
     A range is told from small inputs only by `large` ones. Without them it is a guess.
     """
-    answer, domain = laboratory.answer(case), laboratory.trial.domain
+    answer, domain = runner.answer(case), runner.trial.domain
     forms = [form for key in list(answer)[:_MOST_RESULTS] for form in _possible(key, answer[key])]
     # Indices may leave out in another case what they happen to cover in this one.
     if domain.relations.indices.keys() - map(Column, domain.relations.derivations):
@@ -112,9 +112,9 @@ def learn(laboratory: Laboratory, case: Case, large: bool = False) -> list[Form]
 
     def holding(some: list[Form], values: Mapping[Key, Tensor]) -> list[Form]:
         other = case.with_values(values) if values else case
-        return [form for form in some if form.departure(laboratory, other, close=True) is True]
+        return [form for form in some if form.departure(runner, other, close=True) is True]
 
-    forms, rng = holding(forms, {}), laboratory.trial.rng("laws", "forms")
+    forms, rng = holding(forms, {}), runner.trial.rng("laws", "forms")
     floats = {k: t for k, t in domain.arguments(case).items() if structure.is_movable(t)}
     floats = {key: t.detach() for key, t in floats.items() if not structure.is_discrete(t)}
     forms = holding(forms, other_values(floats, rng)) if floats else []

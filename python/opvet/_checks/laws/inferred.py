@@ -19,8 +19,8 @@ from opvet._checks.laws import forms, kinds, learning
 from opvet._checks.laws.experiments import (
     Departure,
     Experiment,
+    ExperimentRunner,
     Followers,
-    Laboratory,
     Tolerance,
     strict_share,
 )
@@ -62,9 +62,9 @@ class InferredLaws:
     """Those of the example."""
 
     def __init__(self, example: Trial) -> None:
-        laboratory = Laboratory(example)
-        self.axes = list(learning.learn_all(laboratory))
-        self.forms = forms.learn(laboratory, example.case)
+        runner = ExperimentRunner(example)
+        self.axes = list(learning.learn_all(runner))
+        self.forms = forms.learn(runner, example.case)
         along = (AxisLaw(axis, kind) for axis in self.axes for kind in axis.results)
         self._laws: list[Law] = [*self.forms, *along]
         self._bends: Counter[Law] = Counter()
@@ -96,7 +96,7 @@ class _Examination:
     def __init__(
         self, trial: Trial, sizes: Sizes, changes: Sequence[Resize], axes: Sequence[AxisLaws]
     ) -> None:
-        self._trial, self._case, self._laboratory = trial, trial.case, Laboratory(trial)
+        self._trial, self._case, self._runner = trial, trial.case, ExperimentRunner(trial)
         self._sizes, self._changes, self._axes = sizes, changes, axes
         self.interacting: AxisLaws | None = None  # A batch that has proved to be none, by design.
 
@@ -104,7 +104,7 @@ class _Examination:
         """True if the law holds, and False if it does not apply."""
         if isinstance(law, Form):
             applies = self._changes or law.is_of_a_buffer
-            return bool(applies) and law.departure(self._laboratory, self._case)
+            return bool(applies) and law.departure(self._runner, self._case)
         axis, own = law.axis, self._own(law.axis)
         if axis.slices.count(self._case) < (1 if law.kind is Kind.CUT else 2):
             return False
@@ -125,14 +125,14 @@ class _Examination:
 
     def _test(self, law: Law, case: Case, tolerance: Tolerance) -> Departure | bool:
         if isinstance(law, Form):
-            return law.departure(self._laboratory, case, close=tolerance == "strict")
+            return law.departure(self._runner, case, close=tolerance == "strict")
         # The gradient check ties gradients to results, so one law and the single changes suffice.
         gradients = law.kind is Kind.ORDER and tolerance == "noise" and not self._trial.is_combined
         tested, results = False, law.axis.results[law.kind]
         for experiment in self._experiments(law, case):
             if not self._trial.domain.relations.hold_in(experiment.second):
                 continue
-            outcome = self._laboratory.outcome(
+            outcome = self._runner.outcome(
                 experiment, law.axis.slices, results, tolerance, gradients
             )
             for found in filter(None, outcome.values()):
@@ -174,7 +174,7 @@ class _Examination:
         trial, executor = self._trial, self._trial.executor
         if executor.draws_random_numbers(self._case) or not self._holds_at_the_examples_sizes(law):
             return False
-        if trial.comparator.plain_difference(self._laboratory.answer(self._case.replace({}))):
+        if trial.comparator.plain_difference(self._runner.answer(self._case.replace({}))):
             return False
         if (
             isinstance(law, AxisLaw)
@@ -183,7 +183,7 @@ class _Examination:
         ):
             # A term in 1 / n or in n may have been too small to see on the example.
             ratio = min(own.size, own.usual) / max(own.size, own.usual)
-            if found.share * ratio < 2 * strict_share(self._laboratory.coarsest):
+            if found.share * ratio < 2 * strict_share(self._runner.coarsest):
                 return False
         is_own = isinstance(law, Form) or self._own(law.axis) is not None
         if (is_own or found.share > _GROSS) and self._holds_beyond(law):
@@ -231,8 +231,8 @@ class _Examination:
         if base is None:
             return False
         if isinstance(law, Form):
-            return law in forms.learn(self._laboratory, base, large=True)
-        again = learning.learn(self._laboratory, law.axis.slices, base, large=True)
+            return law in forms.learn(self._runner, base, large=True)
+        again = learning.learn(self._runner, law.axis.slices, base, large=True)
         if again is None or (again.is_batch, again.is_reduced) != (
             law.axis.is_batch,
             law.axis.is_reduced,
@@ -319,11 +319,11 @@ class _Examination:
         )
 
     def _reach(self, slices: Slices, case: Case, end: int) -> float:
-        every, usual = numbers(slices.count(case)), self._laboratory.answer(case)
+        every, usual = numbers(slices.count(case)), self._runner.answer(case)
         others = slices.other_values(case, self._trial.rng("laws", "reach"))
 
         def changed(chosen: Tensor) -> int:
-            answer = self._laboratory.answer(slices.edited(case, chosen, others))
+            answer = self._runner.answer(slices.edited(case, chosen, others))
             pairs = (
                 (usual[k], t) for k, t in answer.items() if k in usual and usual[k].shape == t.shape
             )
@@ -360,7 +360,7 @@ class _Examination:
         for here in (*head, *(sample if count > _MOST_BATCHES * own.usual else ())):
             second = slices.selected(case, here[numbers(own.usual).clamp_max(len(here) - 1)])
             experiment = Experiment(case, second, here, numbers(len(here)), "")
-            outcome = self._laboratory.outcome(experiment, slices, results, "noise")
+            outcome = self._runner.outcome(experiment, slices, results, "noise")
             if found := [int(here[one.first_slice]) for one in outcome.values() if one]:
                 return min(found)
         return count

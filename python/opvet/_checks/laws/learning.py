@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from opvet._checks.laws import kinds
 from opvet._checks.laws.experiments import (
     Experiment,
+    ExperimentRunner,
     Followers,
-    Laboratory,
     Tolerance,
     options,
     same_values,
@@ -65,18 +65,18 @@ class AxisLaws:
         return f"{self.slices} {' and '.join(k.value for k in shown if k in self.results)}"
 
 
-def learn_all(laboratory: Laboratory) -> Iterator[AxisLaws]:
+def learn_all(runner: ExperimentRunner) -> Iterator[AxisLaws]:
     """Of the trial's own case."""
-    trial = laboratory.trial
+    trial = runner.trial
     dimensions = Dimensions(trial.domain, trial.case)
     if (packed := segments(trial.domain, trial.case, dimensions)) and (
-        found := learn(laboratory, packed, trial.case)
+        found := learn(runner, packed, trial.case)
     ):
         yield found
     for group in itertools.islice((g for g in dimensions.groups() if g.size > 1), _MOST_GROUPS):
         taken: set[tuple[Key, int]] = set()
         for slices in itertools.islice(_candidates(dimensions, group), _MOST_CANDIDATES):
-            if not slices.axes & taken and (found := learn(laboratory, slices, trial.case)):
+            if not slices.axes & taken and (found := learn(runner, slices, trial.case)):
                 yield found
                 # Both dimensions of a square tensor may be shuffled together, and each alone.
                 taken |= slices.axes if len(dict(slices.axes)) == len(slices.axes) else set()
@@ -145,18 +145,18 @@ def _is_indexed(slices: Slices, by_members: bool = False) -> bool:
 
 
 def learn(
-    laboratory: Laboratory, slices: Slices, case: Case, large: bool = False
+    runner: ExperimentRunner, slices: Slices, case: Case, large: bool = False
 ) -> AxisLaws | None:
     """Values that are `large` may take a kernel out of its domain, so they only ever confirm."""
-    return _Learner(laboratory, slices, case, large).laws() if slices.count(case) > 1 else None
+    return _Learner(runner, slices, case, large).laws() if slices.count(case) > 1 else None
 
 
 class _Learner:
-    def __init__(self, laboratory: Laboratory, slices: Slices, case: Case, large: bool) -> None:
-        self._laboratory, self._slices, self._case, self._large = laboratory, slices, case, large
+    def __init__(self, runner: ExperimentRunner, slices: Slices, case: Case, large: bool) -> None:
+        self._runner, self._slices, self._case, self._large = runner, slices, case, large
         self._count = slices.count(case)
         self._moves = may_move(slices, case) and not _is_indexed(slices)
-        self._answer = laboratory.answer(case)
+        self._answer = runner.answer(case)
 
     def laws(self) -> AxisLaws | None:
         slices, case = self._slices, self._case
@@ -165,7 +165,7 @@ class _Learner:
         }
         if not along:
             return None
-        exact: Tolerance = "bitwise" if self._laboratory.is_repeatable else "strict"
+        exact: Tolerance = "bitwise" if self._runner.is_repeatable else "strict"
         changes = kinds.independence(slices, case, self._rng(), self._large)
         independent = self._obeying(along, changes, exact)
         if independent and self._compete(independent):
@@ -199,7 +199,7 @@ class _Learner:
         """The results that the slices act on. Whole numbers may stay the same by chance."""
         slices, case = self._slices, self._case
         others = slices.other_values(case, self._rng())
-        other = self._laboratory.answer(slices.edited(case, numbers(self._count), others))
+        other = self._runner.answer(slices.edited(case, numbers(self._count), others))
         values = (
             (k, t) for k, t in self._answer.items() if t.is_floating_point() or t.is_complex()
         )
@@ -211,16 +211,14 @@ class _Learner:
         ][:_MOST_RESULTS]
 
     def _compete(self, independent: Followers) -> bool:
-        slices, laboratory = self._slices, self._laboratory
+        slices, runner = self._slices, self._runner
         # Slices that are alike would write to the same place.
-        writes_elsewhere = any(not slices.of(key) for key in laboratory.trial.written)
+        writes_elsewhere = any(not slices.of(key) for key in runner.trial.written)
         if slices.partitions or writes_elsewhere or not self._moves:
             return False
         crowding = kinds.crowding(slices, self._case)
         fits = slices.domain.relations.hold_in(crowding.second)
-        return fits and not all(
-            laboratory.agreement(crowding, slices, independent, "strict").values()
-        )
+        return fits and not all(runner.agreement(crowding, slices, independent, "strict").values())
 
     def _ordered(
         self, along: Mapping[Key, list[tuple[Member, ...]]], independent: Followers
@@ -255,9 +253,7 @@ class _Learner:
         left = {(key, dims): False for key, some in ways.items() for dims in some}
         for experiment in experiments if left else ():
             for key, dims in list(left):
-                agrees = self._laboratory.agreement(
-                    experiment, self._slices, {key: dims}, tolerance
-                )
+                agrees = self._runner.agreement(experiment, self._slices, {key: dims}, tolerance)
                 if agrees.get(key):
                     left[key, dims] = True
                 elif key in agrees:
@@ -271,11 +267,11 @@ class _Learner:
         if not followers:
             return {}
         slices, case, middle = self._slices, self._case, self._count // 2
-        moved = nearby.perturb_ulps(slices.data(case), self._laboratory.coarsest, self._rng())
+        moved = nearby.perturb_ulps(slices.data(case), self._runner.coarsest, self._rng())
         later = numbers(middle, min(middle + 2, self._count))
         second = slices.edited(case, numbers(middle), moved)
         experiment = Experiment(case, second, later, later, "")
-        agrees = self._laboratory.agreement(experiment, slices, followers, "bitwise")
+        agrees = self._runner.agreement(experiment, slices, followers, "bitwise")
         return {key: dims for key, dims in followers.items() if agrees.get(key) is False}
 
     def _states(self, causal: Followers) -> dict[Key, Key]:
@@ -295,4 +291,4 @@ class _Learner:
         return states
 
     def _rng(self) -> Rng:
-        return self._laboratory.trial.rng("laws", "learning")
+        return self._runner.trial.rng("laws", "learning")

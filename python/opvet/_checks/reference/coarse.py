@@ -45,7 +45,7 @@ class CoarseComparison:
         if not error < _MOST_ERROR:
             return None
         own = formats.of_dtype(self._trial.comparator.coarsest)
-        likely = (f for f in formats.LADDER if _REACH[0] < error / f.noise < _REACH[1])
+        likely = (f for f in formats.BY_NOISE if _REACH[0] < error / f.noise < _REACH[1])
         coarser = (format for format in likely if format.noise > own.noise)
         return next((f for f in coarser if isinstance(self.judge(key, f, False), float)), None)
 

@@ -34,7 +34,7 @@ def findings(trial: Trial, left_out: list[str]) -> Iterator[Finding]:
         probe = _CacheProbe(trial)
     except Raised:
         return
-    for changes in choices + [others] * (len(others) > _MOST_SINGLES):
+    for changes in [*choices, others] if len(others) > _MOST_SINGLES else choices:
         try:
             finding = probe.recycled(changes) or probe.stale(changes)
         except Raised:  # Outside the domain.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opvet._hooks import frames
-from opvet._triton.patches import replaced
+from opvet._hooks.attributes import replaced
 
 _FUNCTIONS = ("equal", "allclose")
 _METHODS = ("item", "__bool__", "__int__", "__float__", "__index__", *_FUNCTIONS)

@@ -31,6 +31,7 @@ from opvet._lint.resolver import Symbol
 from opvet._lint.scopes import Scope, last_name
 
 _KERNEL_WRAPPERS = {"wrap_triton", "capture_triton"}
+_LIBRARY_NAMES = {"torch", "F", "len", "tuple", "list", "range", "zip", "bool", "any", "all"}
 # They neither keep nor change a list, nor ctx.
 _HARMLESS = re.compile(
     r"builtins\.(enumerate|id|isinstance|max|min|print|repr|reversed|sorted|sum|zip)"
@@ -142,18 +143,7 @@ def _is_library(callee: Global) -> bool:
     node = callee.node
     while type(node) is ast.Attribute:
         node = node.value
-    return last_name(node) in (
-        "torch",
-        "F",
-        "len",
-        "tuple",
-        "list",
-        "range",
-        "zip",
-        "bool",
-        "any",
-        "all",
-    )
+    return last_name(node) in _LIBRARY_NAMES
 
 
 def _has_ctx(arguments: Arguments) -> bool:

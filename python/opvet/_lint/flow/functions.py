@@ -70,15 +70,9 @@ def bind(machine: Machine, function: Scope, arguments: Arguments) -> dict[str, V
 
 
 def constant(value: object) -> Const:
-    return (
-        NONE
-        if value is None
-        else TRUE
-        if value is True
-        else FALSE
-        if value is False
-        else Const(value)
-    )
+    if isinstance(value, bool):
+        return TRUE if value else FALSE
+    return NONE if value is None else Const(value)
 
 
 def follow(machine: Machine, node: ast.Call, callee: Member, arguments: Arguments) -> Value:

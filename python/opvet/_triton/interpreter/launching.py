@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from opvet._hooks import frames, uncompiled
+from opvet._hooks.attributes import replaced
 from opvet._hooks.sources import shorten
 from opvet._triton import private
 from opvet._triton.experiment import note_launch, state
@@ -20,7 +21,6 @@ from opvet._triton.interpreter import builtins, language, memory, repeats
 from opvet._triton.interpreter.builder import builder
 from opvet._triton.interpreter.memory import Memory
 from opvet._triton.interpreter.values import handle, scalar, tensor, tl, unwrapped
-from opvet._triton.patches import replaced
 
 # CUDA's limits on the three axes of a grid.
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from opvet._compare.trial import Trial
 from opvet._core.domain import Domain
 from opvet._core.heartbeat import Heartbeat
-from opvet._engine import dtensors, isolation, rank_checks, runner
+from opvet._engine import isolation, runner
 from opvet._engine.collector import FindingCollector
+from opvet._engine.distributed import dtensors, rank_checks
 from opvet._engine.options import Job
 from opvet._engine.tally import Tally
 from opvet._engine.tasks import Memory, Tasks, TooManyDeaths

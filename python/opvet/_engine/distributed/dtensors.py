@@ -24,7 +24,7 @@ from opvet._core.holders import Holders, Reach, substituted
 from opvet._core.identity import Identity
 from opvet._core.key import Key
 from opvet._core.subject import Subject
-from opvet._engine import sharded
+from opvet._engine.distributed import sharded
 from opvet._engine.options import Job
 from opvet._hooks import frames, tree
 from opvet._model.errors import BAD_ARGUMENT

@@ -8,7 +8,7 @@ from opvet._core import interpreter
 from opvet._core.case import Change
 from opvet._core.domain import OutsideDomain
 from opvet._core.rehearsal import Cost
-from opvet._vary.costs import Ladder
+from opvet._vary.costs import CostModel
 from opvet._vary.variation import Budget, Space, Variation, untried
 
 # "Several times" is five, and at least past a block of 64. An odd factor leaves a partial block.
@@ -20,7 +20,7 @@ _LONG = ((1031, 128 << 10), (263, 256 << 10), (131, 512 << 10))
 _HUGE = ((1 << 16) + (1 << 12) + 1, (1 << 15) + (1 << 11) + 1)
 # For one tensor, and for all arguments and results together: a list may hold hundreds.
 _HUGE_BYTES, _HUGE_BYTES_IN_ALL = 5 << 20, 40 << 20
-# Foretold from far below, a buffer is this much too large if its size does not grow at all.
+# Predicted from far below, a buffer is this much too large if its size does not grow at all.
 _HOPEFUL = 16
 # A long variation may make this many more allocations than the example, each some microseconds.
 # That is enough for a loop that makes one in each step.
@@ -84,12 +84,14 @@ def huge(
                 ):
                     small[other], cost = size, found.cost
                     break
-    ladder = Ladder(budget, usual, lambda value: space.variation({**small, parameter: value}), cost)
+    costs = CostModel(
+        budget, usual, lambda value: space.variation({**small, parameter: value}), cost
+    )
     allows = _cheap(budget, _HUGE_BYTES)
     # A small size of the same form tells whether only multiples of the example's are accepted.
-    step = 1 if ladder.accepts(2 * usual + 1) else max(usual, 1)
+    step = 1 if costs.accepts(2 * usual + 1) else max(usual, 1)
     for size in (-(-past // step) * step for past in _HUGE):
-        if ladder.foretold(size).largest <= _HUGE_BYTES * _HOPEFUL and ladder.reaches(size, allows):
+        if costs.predicted(size).largest <= _HUGE_BYTES * _HOPEFUL and costs.reaches(size, allows):
             try:
                 variation = space.variation({**small, parameter: size})
             except OutsideDomain as outside:

@@ -1,4 +1,4 @@
-#include "csrc/guard/ledger.h"
+#include "csrc/guard/tracker.h"
 
 #include <algorithm>
 #include <bit>
@@ -34,14 +34,14 @@ size_t FenceFor(size_t size) {
 
 struct Block {
   std::unique_ptr<Memory> memory;
-  std::shared_ptr<Ledger> ledger;
+  std::shared_ptr<AllocationTracker> tracker;
   int64_t serial = 0;
   int64_t size = 0;
   int64_t fence = 0;
   Word fence_word = 0;
   Word freed_word = 0;
   bool painted_as_freed = false;
-  const Ledger* watcher = nullptr;  // The later ledger whose tripwires it carries.
+  const AllocationTracker* watcher = nullptr;  // The later tracker whose tripwires it carries.
 
   ByteRange Before(int64_t width) const { return {fence - width, fence}; }
   ByteRange Inside() const { return {fence, fence + size}; }
@@ -74,7 +74,7 @@ namespace {
 struct Table {
   std::mutex mutex;
   std::unordered_map<void*, std::shared_ptr<Block>> live;
-  std::vector<std::shared_ptr<Ledger>> open;
+  std::vector<std::shared_ptr<AllocationTracker>> open;
 
   // Never destroyed: tensors are still being freed while the process exits.
   static Table& Get() {
@@ -88,26 +88,26 @@ constinit std::atomic<bool> any_open = false;
 
 }  // namespace
 
-Ledger::Ledger(GuardOptions options) : options_(std::move(options)) {}
+AllocationTracker::AllocationTracker(GuardOptions options) : options_(std::move(options)) {}
 
-std::shared_ptr<Ledger> Ledger::Open(GuardOptions options) {
-  auto ledger = std::make_shared<Ledger>(std::move(options));
+std::shared_ptr<AllocationTracker> AllocationTracker::Open(GuardOptions options) {
+  auto tracker = std::make_shared<AllocationTracker>(std::move(options));
   Table& table = Table::Get();
   const std::lock_guard lock(table.mutex);
-  if (ledger->options_.inspect) {
+  if (tracker->options_.inspect) {
     for (const auto& [address, block] : table.live) {
-      const bool inspected = block->ledger->open_ && block->ledger->options_.inspect;
+      const bool inspected = block->tracker->open_ && block->tracker->options_.inspect;
       if (inspected || block->watcher != nullptr || !block->memory->on_host()) continue;
-      block->watcher = ledger.get();
+      block->watcher = tracker.get();
       block->PaintFences(kTripwireBytes, kTripwire);
     }
   }
-  table.open.push_back(ledger);
+  table.open.push_back(tracker);
   any_open = true;
-  return ledger;
+  return tracker;
 }
 
-void Ledger::Close() {
+void AllocationTracker::Close() {
   std::deque<std::shared_ptr<Block>> freed;  // Destroyed after the lock is dropped.
   Table& table = Table::Get();
   const std::lock_guard lock(table.mutex);
@@ -125,14 +125,14 @@ void Ledger::Close() {
   any_open = !table.open.empty();
 }
 
-std::shared_ptr<Ledger> Ledger::Current() {
+std::shared_ptr<AllocationTracker> AllocationTracker::Current() {
   if (!any_open) return nullptr;
   Table& table = Table::Get();
   const std::lock_guard lock(table.mutex);
   return table.open.empty() ? nullptr : table.open.back();
 }
 
-void* Ledger::Admit(Allocate allocate, size_t size) {
+void* AllocationTracker::Admit(Allocate allocate, size_t size) {
   if (options_.inspect) TrimQuarantine();
   const int64_t serial = next_serial_++;
   unsigned parts = kAllParts;
@@ -145,7 +145,7 @@ void* Ledger::Admit(Allocate allocate, size_t size) {
 
   std::unique_ptr<Memory> memory = allocate(size + 2 * FenceFor(size), word_for(kFences));
   auto block = std::make_shared<Block>(Block{.memory = std::move(memory),
-                                             .ledger = shared_from_this(),
+                                             .tracker = shared_from_this(),
                                              .serial = serial,
                                              .size = static_cast<int64_t>(size),
                                              .fence = static_cast<int64_t>(FenceFor(size)),
@@ -164,32 +164,32 @@ void* Ledger::Admit(Allocate allocate, size_t size) {
   return address;
 }
 
-AllocationTotals Ledger::Allocated() const {
+AllocationTotals AllocationTracker::Allocated() const {
   const std::lock_guard lock(Table::Get().mutex);
   return allocated_;
 }
 
-bool Ledger::Release(void* address) {
+bool AllocationTracker::Release(void* address) {
   std::shared_ptr<Block> block;  // Destroyed after the lock is dropped.
   Table& table = Table::Get();
   const std::lock_guard lock(table.mutex);
   auto entry = table.live.extract(address);
   if (entry.empty()) return false;
   block = std::move(entry.mapped());
-  Ledger& ledger = *block->ledger;
-  ledger.live_bytes_ -= block->size;
-  if (ledger.open_ && ledger.options_.inspect) {
+  AllocationTracker& tracker = *block->tracker;
+  tracker.live_bytes_ -= block->size;
+  if (tracker.open_ && tracker.options_.inspect) {
     if (block->memory->on_host()) {
       block->memory->Paint(block->Inside(), block->freed_word);
       block->painted_as_freed = true;
     }
-    ledger.quarantined_bytes_ += block->Total();
-    ledger.quarantine_.push_back(block);
+    tracker.quarantined_bytes_ += block->Total();
+    tracker.quarantine_.push_back(block);
   }
   return true;
 }
 
-void Ledger::TrimQuarantine() {
+void AllocationTracker::TrimQuarantine() {
   Table& table = Table::Get();
   std::unique_lock lock(table.mutex);
   // An allocator may be called where no operator can be, so only a hook retires device memory.
@@ -207,7 +207,7 @@ void Ledger::TrimQuarantine() {
   }
 }
 
-std::vector<Breach> Ledger::Inspect() {
+std::vector<Breach> AllocationTracker::Inspect() {
   std::vector<Breach> found;
   std::vector<std::shared_ptr<Block>> on_devices;
   {
@@ -220,7 +220,7 @@ std::vector<Breach> Ledger::Inspect() {
     };
     std::ranges::for_each(quarantine_, check);
     for (const auto& [address, block] : table.live) {
-      if (block->ledger.get() == this) {
+      if (block->tracker.get() == this) {
         check(block);
       } else if (block->watcher == this) {
         block->Check(block->After(kTripwireBytes), kTripwire, Breach::kOlder, found);

@@ -15,7 +15,7 @@ from opvet._checks.transforms.pure import Inapplicable, Pure, Undecidable
 from opvet._compare.trial import Trial
 from opvet._core.case import Change
 from opvet._core.executor import Raised
-from opvet._engine import assumptions
+from opvet._engine.distributed import assumptions
 from opvet._model.errors import ExampleRejected
 from opvet._model.finding import Finding, demoted, fault_of, with_note
 from opvet._ranks import operator

@@ -1,4 +1,4 @@
-"""Another rank: one more leading dimension, or one fewer for a single argument."""
+"""Another number of dimensions: one more leading dimension, or one fewer for a single argument."""
 
 from collections.abc import Iterator
 from functools import partial

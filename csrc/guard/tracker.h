@@ -1,4 +1,4 @@
-// The books of a guard: which allocations exist, and what their fences should hold.
+// Which allocations a guard has made, and what their fences should hold.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -16,17 +16,17 @@ namespace opvet {
 
 struct Block;
 
-class Ledger : public std::enable_shared_from_this<Ledger> {
+class AllocationTracker : public std::enable_shared_from_this<AllocationTracker> {
  public:
-  static std::shared_ptr<Ledger> Open(GuardOptions options);
+  static std::shared_ptr<AllocationTracker> Open(GuardOptions options);
 
   // The one that was opened last, or null.
-  static std::shared_ptr<Ledger> Current();
+  static std::shared_ptr<AllocationTracker> Current();
 
   // Takes back an address that Admit gave out. False for any other.
   static bool Release(void* address);
 
-  explicit Ledger(GuardOptions options);
+  explicit AllocationTracker(GuardOptions options);
 
   // Gives so many bytes, painted with the word.
   using Allocate = c10::function_ref<std::unique_ptr<Memory>(size_t bytes, Word word)>;

@@ -1,0 +1,1 @@
+"""Checks of functions that run on several ranks."""
