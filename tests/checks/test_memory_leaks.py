@@ -3,9 +3,11 @@ import gc
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import opvet
+from opvet._garbage import collector_paused
 from tests.support.planted import randn
 
 
@@ -42,8 +44,11 @@ def test_a_result_on_ctx(forward):
     assert not verdicts(exp(lambda ctx, y: setattr(ctx, "y", y.detach())), randn(5))
 
 
-def test_a_cycle_that_only_a_flag_makes():
+@pytest.mark.parametrize("collects", [False, True])
+def test_a_cycle_that_only_a_flag_makes(collects):
     def fn(x, cached):
+        if collects and gc.isenabled():  # As any allocation may.
+            gc.collect(1)
         return exp(on_ctx)(x) if cached else x.exp()
 
     assert verdicts(fn, randn(5), False, vary=["flags"]) == [("error", "memory-leak")]
@@ -51,7 +56,10 @@ def test_a_cycle_that_only_a_flag_makes():
 
 def test_a_closure_that_holds_its_ctx():
     fn = exp(lambda ctx, y: setattr(ctx, "recompute", lambda: ctx.saved_tensors))
-    assert verdicts(fn, randn(5)) == [("warning", "memory-leak")]
+    with collector_paused():  # Before 2.13, a dead node lets go of what it has saved.
+        leaks = not StorageWeakRef(fn(randn(5)).untyped_storage()).expired()
+    assert leaks or torch.__version__ < "2.13"
+    assert verdicts(fn, randn(5)) == ([("warning", "memory-leak")] if leaks else [])
 
 
 def test_a_list_that_grows_in_backward():

@@ -16,6 +16,7 @@ from opvet._core import guard
 from opvet._core.case import Change
 from opvet._core.guard import HUGE, HUGE_NEGATIVE, NANS, ZEROS, Poison
 from opvet._core.key import Key
+from opvet._garbage import collector_paused
 from opvet._model.finding import Finding, demoted
 from opvet._model.prose import counted, listed
 
@@ -35,7 +36,12 @@ class MemoryCheck(Check):
         tensors = [*trial.case.tensors.values(), *trial.comparator.answer.values()]
         if others := sorted({t.device.type for t in tensors if not guard.can_fence(t.device)}):
             return Outcome("skipped", f"memory on {', '.join(others)} cannot be fenced")
-        runner = PassRunner(trial)
+        # A collection would free a reference cycle before it is seen to keep memory.
+        with collector_paused():
+            return self._judge(PassRunner(trial))
+
+    def _judge(self, runner: PassRunner) -> Outcome:
+        trial = runner.trial
         clean = runner.run(ZEROS)
         if not clean.finished_forward and not clean.breaches:
             # It may refuse a storage that is longer than its tensor. The allocator's fences remain.

@@ -1,5 +1,6 @@
 """One forward and backward with a given poison in all memory that is not the operator's to read."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -83,6 +84,8 @@ class PassRunner:
 
     def run(self, poison: Poison, select: Callable[[Allocation], Part] | None = None) -> Pass:
         """With `select`, the pass is traced, and only the parts that it picks are poisoned."""
+        if select:
+            gc.collect(0)  # The collector is paused, and tracing a fault takes many passes.
         result = Pass()
         allocations = result.allocations  # The guard keeps `choose`, which must not keep the guard.
 
