@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
@@ -115,7 +116,8 @@ def _launch(pipe: Connection, load: Callable[[], Serve]) -> None:
     def start(size: int) -> list[int]:
         with _socket_of(pipe) as channel:
             descriptors = socket.recv_fds(channel, 1, size)[1]
-        store = os.memfd_create("opvet-store")  # It leaves no file behind, and takes no port.
+        with tempfile.TemporaryFile() as file:  # It leaves nothing behind, and takes no port.
+            store = os.dup(file.fileno())
 
         def become(rank: int) -> None:
             pipe.close()
