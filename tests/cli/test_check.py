@@ -141,7 +141,10 @@ def test_a_crash_is_a_finding_whose_script_crashes(check):
     assert "plain torch" in Path(script_of(report)).read_text()  # So it crashed when it was tried.
 
 
-def test_a_generated_kernel_is_checked_against_its_model(check):
+@pytest.mark.parametrize("as_with_a_gpu", [False, True])
+def test_a_generated_kernel_is_checked_against_its_model(check, monkeypatch, as_with_a_gpu):
+    if as_with_a_gpu:
+        monkeypatch.setattr("opvet._engine.isolation.needs_new_interpreter", lambda: True)
     Path("1_problem.py").write_text(PROBLEM)
     Path("new.v2.py").write_text(f"{GENERATED}\nBLOCK = 4")
     words = ["new.v2.py", "--reference=1_problem.py", "--only=reference,backward"]

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from opvet import _torch_private
 from opvet._core.copies import Spans, as_like
 from opvet._core.holders import own_tensors
+from opvet._engine import source_files
 from opvet._hooks import tree
 from opvet._model.errors import OpvetError
 from opvet._model.names import unknown_name
@@ -108,14 +108,7 @@ def _from_file(file: Path) -> ModuleType:
             return importlib.import_module(".".join(parts))
         if top and top.origin and Path(top.origin).resolve() == file.resolve():
             return importlib.import_module(parts[0])
-    name = "-".join(file.parts[1:]).replace(".", "_")
-    if name not in sys.modules:
-        loader = importlib.machinery.SourceFileLoader(name, str(file))
-        spec = importlib.util.spec_from_file_location(name, file, loader=loader)
-        assert spec
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        loader.exec_module(sys.modules[name])
-    return sys.modules[name]
+    return source_files.load(file)
 
 
 def _run_user_code(doing: str, function: Callable[..., Any], *args: Any) -> Any:

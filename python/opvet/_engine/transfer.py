@@ -17,6 +17,7 @@ from torch.library import CustomOpDef, Library
 
 from opvet import _torch_private
 from opvet._core import settings
+from opvet._engine import source_files
 from opvet._engine.options import Job
 from opvet._model.errors import CannotIsolate
 
@@ -55,12 +56,13 @@ def dumps(job: Job) -> bytes:
         operators = dict(_local_operators())
     state = (settings.values(), torch.get_default_device(), _current_device())
     libraries = sorted(torch.ops.loaded_libraries)
-    return pickle.dumps((libraries, list(_registering_modules()), operators, state, call))
+    files = [file for name, file in source_files.loaded.items() if name in sys.modules]
+    return pickle.dumps((libraries, files, list(_registering_modules()), operators, state, call))
 
 
 def loads(saved: bytes) -> Job:
     """Raises CannotIsolate."""
-    libraries, modules, operators, (values, default, current), call = pickle.loads(saved)
+    libraries, files, modules, operators, (values, default, current), call = pickle.loads(saved)
     if current is not None:
         torch.cuda.set_device(current)
     for module in modules:
@@ -69,6 +71,8 @@ def loads(saved: bytes) -> Job:
     try:
         for library in libraries:
             torch.ops.load_library(library)
+        for file in files:
+            source_files.load(file)
         for name, definition in operators.items():
             if name not in _torch_private.CUSTOM_OPS:
                 _define(name, *_loaded(definition))
@@ -171,6 +175,8 @@ def _global_name(value: Any) -> str | None:
 
 
 def _is_importable(name: str) -> bool:
+    if name in source_files.loaded:
+        return True
     top = name.partition(".")[0]
     finders = (f for f in sys.meta_path if not type(f).__module__.startswith("_pytest"))
     return top != "__main__" and any(finder.find_spec(top, None) for finder in finders)
