@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -19,3 +20,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 # Bazel sets this, and a script could then not import what lies beside it.
 os.environ.pop("PYTHONSAFEPATH", None)
+
+
+def pytest_collection_finish():
+    """Keeps forks usable, whichever test comes first. See `child.can_differentiate`."""
+    torch = sys.modules.get("torch")
+    if torch and torch.version.cuda and not torch.cuda.is_available():
+        torch.ones((), requires_grad=True).backward()

@@ -1,5 +1,6 @@
 """What kills a process becomes a finding, and the check goes on."""
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -114,15 +116,24 @@ def test_a_crash_on_the_example():
 
 
 @pytest.mark.usefixtures("_one_thread")
+def children():
+    """Also those that have ended and were not waited for."""
+    found = set()
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if file.read_text().rpartition(")")[2].split()[1] == str(os.getpid()):
+                found.add(file.parent.name)
+    return found
+
+
 def test_isolation_changes_no_report_and_no_error():
     options = {"only": ["gradient", "layout"], "vary": ["layouts", "dtypes"]}
-    kernel, x = kernel_with(int), randn(2, 3)
+    kernel, x, others = kernel_with(int), randn(2, 3), children()
     here, there = (check(kernel, x, isolate=isolate, **options) for isolate in (False, True))
     assert (here.results, here.variations) == (there.results, there.variations)
     with pytest.raises(ValueError, match="itself rejected the example"):
         opvet.check(torch.mm, (x, x), isolate=True)
-    with pytest.raises(ChildProcessError):
-        os.waitpid(-1, os.WNOHANG)
+    assert children() <= others
 
 
 def test_an_operator_that_needs_its_threads_is_checked_in_this_process(monkeypatch):
