@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import hypothesis
+import pytest
 
 # The same examples in every run, nothing stored, and no failure because the machine is busy.
 hypothesis.settings.register_profile(
@@ -27,3 +28,9 @@ def pytest_collection_finish():
     torch = sys.modules.get("torch")
     if torch and torch.version.cuda and not torch.cuda.is_available():
         torch.ones((), requires_grad=True).backward()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    if torch := sys.modules.get("torch"):  # The linter's tests do without it.
+        torch.manual_seed(0)

@@ -1,18 +1,18 @@
+import functools
 import itertools
 
 import pytest
 import torch
 from torch import Tensor
 
-import opvet
-from tests.support.planted import randn
+from tests.support import reports
+from tests.support.planted import data, randn
 from tests.support.reports import codes
 
 _serial = itertools.count()
 
 
-def check(fn, *args, vary=False):
-    return opvet.check(fn, args, only=["compile"], vary=vary, raise_exception=False)
+check = functools.partial(reports.check, only=["compile"])
 
 
 def assert_passes(report):
@@ -34,10 +34,6 @@ def dense_sin(x):
 
 def dense_like(x):
     return x.new_empty(x.shape)
-
-
-def data(*shape):
-    return randn(*shape, grad=False)
 
 
 @pytest.fixture

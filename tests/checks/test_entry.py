@@ -21,11 +21,11 @@ def statuses(report):
     return {result.check: result.status for result in report.results}
 
 
-def codes(report):
+def code_names(report):
     return [finding.code for finding in report.findings]
 
 
-def too_steep(x):
+def steep_sin(x):
     return planted(torch.sin, lambda gradient: gradient * 1.5)(x)
 
 
@@ -100,7 +100,7 @@ def test_nested_arguments_and_results_are_named_by_their_path():
         label: str
 
     def fn(batch, *, state):
-        return {"loss": too_steep(state["h"]) + batch.features[0], "label": batch.label}
+        return {"loss": steep_sin(state["h"]) + batch.features[0], "label": batch.label}
 
     batch, state = Batch([randn(3)], "a"), {"h": randn(3, seed=1)}
     report = opvet.check(fn, (batch,), {"state": state}, raise_exception=False, **QUICK)
@@ -142,7 +142,7 @@ def test_a_rejected_example_is_the_operators_doing():
 
 def test_a_failure_is_an_assertion_that_carries_the_report():
     with pytest.raises(AssertionError, match=r"error\[gradient-mismatch\]") as caught:
-        opvet.check(too_steep, (randn(4),), **QUICK)
+        opvet.check(steep_sin, (randn(4),), **QUICK)
     assert isinstance(caught.value, opvet.CheckFailed)
     assert statuses(caught.value.report)["gradient"] == "failed"
 
@@ -156,7 +156,7 @@ def test_every_check_has_a_result_and_a_skip_says_why():
 
 @pytest.mark.parametrize("ignored", ["gradient", "gradient-mismatch"])
 def test_what_is_ignored_has_not_passed(ignored):
-    report = opvet.check(too_steep, (randn(4),), ignore=[ignored], **QUICK)
+    report = opvet.check(steep_sin, (randn(4),), ignore=[ignored], **QUICK)
     assert not report.findings
     assert statuses(report)["gradient"] == "skipped"
 
@@ -165,13 +165,13 @@ def test_strict_fails_on_a_warning():
     options = {"only": ["reference"], "vary": ["values"]}
     args = (randn(3, 4, grad=False),)
     report = opvet.check(lambda x: x.exp() / x.exp().sum(), args, **options)
-    assert report.ok and codes(report) == ["numeric-breakdown"]
+    assert report.ok and code_names(report) == ["numeric-breakdown"]
     with pytest.raises(opvet.CheckFailed):
         opvet.check(lambda x: x.exp() / x.exp().sum(), args, strict=True, **options)
 
 
 def wrong_at_odd_lengths(x):
-    return too_steep(x) if len(x) % 2 else x.sin()
+    return steep_sin(x) if len(x) % 2 else x.sin()
 
 
 def test_the_replay_shows_the_same_finding():

@@ -1,5 +1,7 @@
 """What kernel libraries do, and must not be blamed for. The operators stand in for theirs."""
 
+import re
+
 import pytest
 import torch
 
@@ -45,7 +47,7 @@ def test_a_ramp_down_to_zero_is_no_overflow():
 def test_a_size_that_changes_alone_names_the_tensor_that_stays():
     report = opvet.check(torch.mul, (randn(3, 12), randn(3, 12)), only=["alias"], vary=["sizes"])
     tried = [v.description for v in report.variations if v.status == "tried"]
-    assert not any("still" in text and "1" not in text.replace("12", "") for text in tried)
+    assert tried and all(re.search(r"\b1\b", text) for text in tried if "still" in text)
     args = (randn(3, 12), randn(3, 12))
     report = opvet.check(lambda a, b: a @ b.T, args, only=["alias"], vary=["sizes"])
     described = [variation.description for variation in report.variations]

@@ -1,5 +1,6 @@
 """Each kernel takes `bug`, and is checked with it and without. The overruns are real ones."""
 
+import functools
 import itertools
 from functools import partial
 
@@ -7,21 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-import opvet
 from opvet._core import guard
-from tests.support.planted import randn
+from tests.support import reports
+from tests.support.planted import data, randn
 from tests.support.raw_memory import at, flat
 from tests.support.reports import codes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
 
 
-def check(fn, *args, vary=False):
-    return opvet.check(fn, args, only=["memory"], vary=vary, raise_exception=False)
-
-
-def data(*shape):
-    return randn(*shape, grad=False)
+check = functools.partial(reports.check, only=["memory"])
 
 
 def padded(count, bug):

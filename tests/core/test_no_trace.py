@@ -57,9 +57,10 @@ def test_global_state(stop, after):
 
 def test_warning_filters():
     opvet.check(torch.sin, (randn(3),), **OPTIONS)  # What torch imports on the way may add some.
-    before = list(warnings.filters)
-    opvet.check(torch.sin, (randn(3),), **OPTIONS)
-    assert warnings.filters == before
+    with warnings.catch_warnings():
+        warnings.resetwarnings()
+        opvet.check(torch.sin, (randn(3),), **OPTIONS)
+        assert not warnings.filters
 
 
 def test_arguments_that_the_operator_writes():

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from tests.support.planted import randn
 
 CHECK = "gradient"
+NOISE = random.Random(0)  # opvet restores the global generators before each call, and not this.
 FUTURE = torch.ones(12, 12, dtype=torch.bool).triu(1)
 
 
 def noisy_sum(x):
     """Adds in another order each time, as atomics do."""
     order = list(range(len(x)))
-    random.SystemRandom().shuffle(order)
+    NOISE.shuffle(order)
     return sum(x[i] for i in order)
 
 
@@ -118,7 +119,7 @@ def test_float16_gradient_below_the_normal_range(check):
         (torch.sin, randn(0, 3), "skipped", "empty"),
         (lambda x: 1000 + 1e-3 * x, randn(8, dtype=torch.bfloat16), "inconclusive", "too little"),
         (lambda x: x.to(torch.float8_e4m3fn), randn(8), "inconclusive", "float8"),
-        (lambda x: x * random.SystemRandom().gauss(0, 1), randn(8), "inconclusive", "noise"),
+        (lambda x: x * NOISE.gauss(0, 1), randn(8), "inconclusive", "noise"),
     ],
 )
 def test_what_is_not_checked_does_not_pass(check, fn, x, status, words):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.planted import planted, randn
+from tests.support.reports import passes
 
 CHECK = "reference"
 
@@ -13,10 +14,6 @@ def mismatch(report):
     (finding,) = report.findings
     assert (finding.code, finding.severity) == ("reference-mismatch", "error")
     return finding
-
-
-def passes(report):
-    return not report.findings and report.results[-1].status == "passed"
 
 
 def column_sum(accumulator):

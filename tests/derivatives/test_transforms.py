@@ -8,16 +8,13 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
 from tests.support.planted import randn
+from tests.support.reports import codes
 
 CHECK = "transforms"
 ALL = (
     "func.grad, func.vjp, second order, vjp of vjp, forward_ad, func.jvp, vmap, vmap of vjp, "
     "vjp of vmap, autocast, checkpoint, reentrant checkpoint"
 )
-
-
-def found(report):
-    return [(finding.severity, finding.code) for finding in report.findings]
 
 
 def scaled_sine(fault=None):
@@ -78,7 +75,7 @@ def test_sound_function_passes_them_all(check, opvet_device, dtype):
 )
 def test_silently_wrong(check, fault, words, dtype):
     report = check(scaled_sine(fault), randn(3, 3, dtype=dtype), randn(3, 3, dtype=dtype, seed=1))
-    assert found(report) == [("error", "transform-mismatch")]
+    assert codes(report) == [("error", "transform-mismatch")]
     assert words in report.findings[0].message
 
 
@@ -98,7 +95,7 @@ def opaque_sine(decorate):
 
 
 def test_opaque_backward_is_a_warning_unless_it_refuses(check):
-    assert found(check(opaque_sine(lambda fn: fn), randn(4))) == [("warning", "dropped-derivative")]
+    assert codes(check(opaque_sine(lambda fn: fn), randn(4))) == [("warning", "dropped-derivative")]
     report = check(opaque_sine(once_differentiable), randn(4))
     assert not report.findings
     skipped = " ".join(r.detail for r in report.results if r.status == "skipped")
@@ -136,7 +133,7 @@ def test_autocast(check, decorated):
         forward, backward = staticmethod(product), staticmethod(gradients)
 
     report = check(Op, randn(4, 8), randn(8, 3))
-    assert found(report) == [("error", "backward-error")] * (not decorated)
+    assert codes(report) == [("error", "backward-error")] * (not decorated)
 
 
 @pytest.mark.parametrize("reads", [1, 2])
@@ -151,7 +148,7 @@ def test_saved_tensors_read_twice_under_checkpointing(check, reads):
         def backward(ctx, g):
             return g * [ctx.saved_tensors[0] for _ in range(reads)][-1].cos()
 
-    assert found(check(Op, randn(4))) == [("error", "backward-error")] * (reads - 1)
+    assert codes(check(Op, randn(4))) == [("error", "backward-error")] * (reads - 1)
 
 
 def test_checkpointing_replays_only_torchs_generator(check):

@@ -62,7 +62,7 @@ def test_a_pair(gpu, name):
     faulty, sound = (on(gpu, pair.twin(bug)) for bug in (True, False))
     with gpu:
         assert [f.code for f in faulty.check(**options).findings] == [pair.code]
-        assert not pair.trigger or not sound.check(**options).findings
+        assert not sound.check(**options).findings
 
 
 def test_a_device_that_is_not_current(gpu):

@@ -115,7 +115,6 @@ def test_a_crash_on_the_example():
     assert row(report, "gradient").status == "inconclusive"
 
 
-@pytest.mark.usefixtures("_one_thread")
 def children():
     """Also those that have ended and were not waited for."""
     found = set()
@@ -126,6 +125,7 @@ def children():
     return found
 
 
+@pytest.mark.usefixtures("_one_thread")
 def test_isolation_changes_no_report_and_no_error():
     options = {"only": ["gradient", "layout"], "vary": ["layouts", "dtypes"]}
     kernel, x, others = kernel_with(int), randn(2, 3), children()

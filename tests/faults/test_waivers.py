@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import opvet
-from tests.faults.kit import kernel, randn
+from tests.faults.kit import kernel
+from tests.support.planted import randn
 
 SURROGATE = {"code": "gradient-mismatch", "argument": "x", "reason": "straight-through"}
 

@@ -28,6 +28,7 @@ def test_only_the_faulty_twin_has_the_fault(name):
 def test_the_sound_twin_is_right_around_the_example(name):
     pair = PAIRS[name]
     assert pair.agrees(False, pair.inputs)
+    compared = 0
     for key, parameter in inspect.signature(pair.inputs).parameters.items():
         for value in neighbours(parameter.default):
             try:
@@ -35,6 +36,8 @@ def test_the_sound_twin_is_right_around_the_example(name):
             except ValueError:  # The builder or the operator refuses it.
                 continue
             assert is_right, f"{key}={value}"
+            compared += 1
+    assert compared
 
 
 def neighbours(default):

@@ -1,12 +1,6 @@
 import logging
 
 import pytest
-import torch
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

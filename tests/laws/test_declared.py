@@ -8,6 +8,7 @@ import opvet
 from opvet.laws import causal, independent, packed, resumable
 from tests.faults.kit import kernel
 from tests.support.planted import randn
+from tests.support.reports import passes
 
 
 def check(fn, args, law, vary=False, **options):
@@ -20,10 +21,6 @@ def broken(report):
     (finding,) = report.findings
     assert (finding.code, finding.severity) == ("broken-law", "error"), str(report)
     return finding
-
-
-def holds(report):
-    return not report.findings and report.results[-1].status == "passed"
 
 
 def attention(reach):
@@ -42,7 +39,7 @@ def segments(x, offsets):
 @pytest.mark.parametrize("shape", [(2, 9, 4), (9, 4), (4, 4, 4)], ids=str)
 def test_causal_attention(shape, dtype):
     args = tuple(randn(*shape, dtype=dtype, seed=seed) for seed in range(3))
-    assert holds(check(attention(0), args, causal(-2)))
+    assert passes(check(attention(0), args, causal(-2)))
     for reach in (1, 99):
         finding = broken(check(attention(reach), args, causal(-2)))
         assert "laws=[opvet.laws.causal(-2)]" in finding.replay
@@ -50,7 +47,7 @@ def test_causal_attention(shape, dtype):
 
 def test_a_flag_that_turns_the_law_off_is_not_held_to_it():
     args = tuple(randn(2, 9, 4, seed=seed) for seed in range(3))
-    assert holds(check(attention(0), args, causal(1), vary=["flags"]))
+    assert passes(check(attention(0), args, causal(1), vary=["flags"]))
 
 
 def test_a_transform_that_is_causal_up_to_rounding():
@@ -58,7 +55,7 @@ def test_a_transform_that_is_causal_up_to_rounding():
         size = 2 * x.shape[1]
         return torch.fft.irfft(torch.fft.rfft(x, size) * torch.fft.rfft(w, size))[:, : size // 2]
 
-    assert holds(check(convolve, (randn(3, 20), randn(3, 5, seed=1)), causal(1)))
+    assert passes(check(convolve, (randn(3, 20), randn(3, 5, seed=1)), causal(1)))
 
 
 def test_a_leak_in_backward_alone():
@@ -67,7 +64,7 @@ def test_a_leak_in_backward_alone():
             lambda x: x.cumsum(1), lambda g, x: g.flip(1).cumsum(1).flip(1) + leak * g.roll(1, 1)
         )
 
-    assert holds(check(scan(0), (randn(2, 9),), causal(1)))
+    assert passes(check(scan(0), (randn(2, 9),), causal(1)))
     assert broken(check(scan(0.01), (randn(2, 9),), causal(1))).argument == "x"
 
 
@@ -76,13 +73,13 @@ def test_weights_and_labels_of_the_batchs_size():
         return F.cross_entropy(x @ w, labels, reduction="none")
 
     args = randn(8, 8), randn(8, 8, seed=1), torch.arange(8) % 3
-    assert holds(check(loss, args, independent(0)))
+    assert passes(check(loss, args, independent(0)))
     broken(check(lambda x, w, labels: loss(x - x.mean(0), w, labels), args, independent(0)))
 
 
 def test_a_leak_through_a_later_argument():
     args = randn(12, 5), randn(12, 5, seed=1)
-    assert holds(check(lambda x, y: x * y, args, independent(0)))
+    assert passes(check(lambda x, y: x * y, args, independent(0)))
     broken(check(lambda x, y: x * (y + 0.01 * y.roll(1, 0)), args, independent(0)))
 
 
@@ -99,9 +96,9 @@ def test_batch_invariance_counts_every_bit():
         return sum(part.cumsum(1)[:, -1] for part in x.chunk(4 if len(x) < 8 else 1, 1))
 
     args = (randn(16, 64),)
-    assert holds(check(total, args, independent(0)))
+    assert passes(check(total, args, independent(0)))
     assert "size of the batch" in str(broken(check(total, args, independent(0, bitwise=True))))
-    assert holds(check(lambda x: x.cumsum(1), args, independent(0, bitwise=True)))
+    assert passes(check(lambda x: x.cumsum(1), args, independent(0, bitwise=True)))
 
 
 @pytest.mark.parametrize("offsets", ["offsets", 1])
@@ -116,7 +113,7 @@ def test_packed_segments(offsets):
         return torch.stack([part.sum(0) for part in segments(x, offsets)])
 
     args, law = (randn(12, 4), torch.tensor([0, 5, 8, 12])), packed(offsets)
-    assert holds(check(scan, args, law)) and holds(check(pooled, args, law))
+    assert passes(check(scan, args, law)) and passes(check(pooled, args, law))
     broken(check(lambda x, offsets: x.cumsum(0), args, law))
     broken(check(lambda x, offsets: pooled(x + 0.01 * x.roll(1, 0), offsets), args, law))
     assert "change places" in str(broken(check(positions_not_reset, args, law)))
@@ -134,7 +131,7 @@ def test_resumable_state(given):
         return run
 
     args = (randn(2, 7, 3), randn(2, 3, seed=1))[: 1 + given]
-    assert holds(check(recurrence(0), args, resumable("state", 1)))
+    assert passes(check(recurrence(0), args, resumable("state", 1)))
     assert "in chunks" in str(broken(check(recurrence(1), args, resumable("state", 1))))
 
 
@@ -148,7 +145,7 @@ def test_a_state_that_is_updated_in_place():
         return run
 
     args = randn(7, 3, grad=False), randn(3, grad=False, seed=1)
-    assert holds(check(total(True), args, resumable("state", 0)))
+    assert passes(check(total(True), args, resumable("state", 0)))
     broken(check(total(False), args, resumable("state", 0)))
 
 

@@ -72,3 +72,8 @@ def assert_near(actual, exact):
             atol=arithmetic * magnitude,
             msg=lambda message, index=index: f"tensor {index}: {message}",
         )
+
+
+def norm_inputs(count, rows, width, device, training=True, dtype=torch.float32):
+    shapes = [(rows, width)] * count + [(width,)]
+    return tuple(randn(shape, dtype, device).requires_grad_(training) for shape in shapes)

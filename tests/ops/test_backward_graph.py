@@ -7,15 +7,10 @@ import opvet
 from csrc.ops.gated_delta_rule.ops import gated_delta_rule
 from csrc.ops.rms_norm.ops import fused_add_rms_norm, rms_norm
 from opvet._graph.waste import note_on_waste
-from tests.ops.helpers import assert_equal, gated_delta_rule_inputs, randn
+from tests.ops.helpers import assert_equal, gated_delta_rule_inputs, norm_inputs
 from tests.support.trials import trial_of
 
 both_ways = pytest.mark.parametrize("dynamic", [False, True])
-
-
-def norm_inputs(count, rows, width, device, training=True):
-    shapes = [(rows, width)] * count + [(width,)]
-    return [randn(shape, torch.float32, device).requires_grad_(training) for shape in shapes]
 
 
 def names(ops):

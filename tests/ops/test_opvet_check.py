@@ -9,7 +9,7 @@ import torch
 import opvet
 from csrc.ops.gated_delta_rule.ops import gated_delta_rule
 from csrc.ops.rms_norm.ops import fused_add_rms_norm, rms_norm
-from tests.ops.helpers import gated_delta_rule_inputs, randn
+from tests.ops.helpers import gated_delta_rule_inputs, norm_inputs
 from tools import simulated_gpu
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -28,25 +28,22 @@ def assert_sound(fn, args, kwargs=None, *, decided=("mutation", "alias", "gradie
     assert passed >= set(decided), str(report)
 
 
-def norm_inputs(count, device, dtype, training):
-    shapes = [(19, 70)] * count + [(70,)]
-    return tuple(randn(shape, dtype, device).requires_grad_(training) for shape in shapes)
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_rms_norm(opvet_device, dtype):
-    assert_sound(rms_norm, norm_inputs(1, opvet_device, dtype, training=True))
+    assert_sound(rms_norm, norm_inputs(1, 19, 70, opvet_device, training=True, dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_fused_add_rms_norm_in_inference(opvet_device, dtype):
-    inputs = norm_inputs(2, opvet_device, dtype, training=False)
+    inputs = norm_inputs(2, 19, 70, opvet_device, training=False, dtype=dtype)
     assert_sound(fused_add_rms_norm, inputs, decided=("mutation", "alias"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_fused_add_rms_norm_in_training(opvet_device, dtype):
-    assert_sound(fused_add_rms_norm, norm_inputs(2, opvet_device, dtype, training=True))
+    assert_sound(
+        fused_add_rms_norm, norm_inputs(2, 19, 70, opvet_device, training=True, dtype=dtype)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -1,17 +1,11 @@
 """The worked operators keep to the current stream and their inputs' device, and can be captured."""
 
 import pytest
-import torch
 
 import opvet
 from csrc.ops.gated_delta_rule.ops import gated_delta_rule
 from csrc.ops.rms_norm.ops import fused_add_rms_norm, rms_norm
-from tests.ops.helpers import gated_delta_rule_inputs, randn
-
-
-def norm_inputs(count, device, training):
-    shapes = [(3, 10)] * count + [(10,)]
-    return [randn(shape, torch.float32, device).requires_grad_(training) for shape in shapes]
+from tests.ops.helpers import gated_delta_rule_inputs, norm_inputs
 
 
 def with_state(q, k, v, g, beta, state):
@@ -19,9 +13,9 @@ def with_state(q, k, v, g, beta, state):
 
 
 CALLS = {
-    "rms_norm": (rms_norm, lambda device: norm_inputs(1, device, training=True)),
-    "fused_in_inference": (fused_add_rms_norm, lambda device: norm_inputs(2, device, False)),
-    "fused_in_training": (fused_add_rms_norm, lambda device: norm_inputs(2, device, True)),
+    "rms_norm": (rms_norm, lambda device: norm_inputs(1, 3, 10, device, training=True)),
+    "fused_in_inference": (fused_add_rms_norm, lambda device: norm_inputs(2, 3, 10, device, False)),
+    "fused_in_training": (fused_add_rms_norm, lambda device: norm_inputs(2, 3, 10, device, True)),
     "gated_delta_rule": (
         with_state,
         lambda device: gated_delta_rule_inputs((1, 2, 1, 4, 4), device),

@@ -1,12 +1,14 @@
 """The precision that a kernel computes in, results of eight bits or fewer, and small updates."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-import opvet
 from opvet._numerics import precision
 from tests.precision.quantised import E2M1, E4M3, rounded
+from tests.support import reports
 from tests.support.planted import randn as seeded_randn
 from tests.support.reports import codes
 
@@ -15,9 +17,7 @@ def randn(*shape, **options):
     return seeded_randn(*shape, **({"grad": False} | options))
 
 
-def check(fn, *args, **options):
-    options = {"only": ["reference"], "vary": False, "raise_exception": False} | options
-    return opvet.check(fn, args, **options)
+check = functools.partial(reports.check, only=["reference"])
 
 
 def tf32(tensor):
@@ -128,8 +128,10 @@ def scaled_product(fault):
 
 @pytest.mark.parametrize("fault", [None, "scale", "zero point"])
 def test_scales_and_zero_points_are_varied_within_their_domain(fault):
+    seen_scales = []
+
     def reference(a, b, a_scale, b_scale, zero_point):
-        assert (a_scale > 0).all() and (b_scale > 0).all()
+        seen_scales.extend(torch.cat([a_scale, b_scale]).tolist())
         return (a.float() * a_scale) @ ((b.float() - zero_point) * b_scale)
 
     codes_of_b = (30 * randn(8, 5)).to(torch.int8)
@@ -137,6 +139,7 @@ def test_scales_and_zero_points_are_varied_within_their_domain(fault):
     args = randn(6, 8).to(E4M3), codes_of_b, *scales, torch.zeros(5, dtype=torch.int8)
     report = check(scaled_product(fault), *args, reference=reference, vary=["values", "sizes"])
     assert codes(report) == (MISMATCH if fault else []), str(report)
+    assert min(seen_scales) > 0
 
 
 @pytest.mark.parametrize("decay", [0.01, 0.0])

@@ -1,20 +1,15 @@
 """NaN and infinity are findings where a better kernel would have given a number."""
 
+import functools
+
 import pytest
 import torch
 
-import opvet
 from tests.precision.quantised import E4M3
-from tests.support.planted import randn as seeded_randn
+from tests.support import reports
+from tests.support.planted import data
 
-
-def randn(*shape, **options):
-    return seeded_randn(*shape, grad=False, **options)
-
-
-def check(fn, *args, **options):
-    options = {"only": ["stability"], "vary": False, "raise_exception": False} | options
-    return opvet.check(fn, args, **options)
+check = functools.partial(reports.check, only=["stability"])
 
 
 def softmax(x):
@@ -31,14 +26,14 @@ WITH_A_ZERO = torch.tensor([[0.0, 0.3, 0.7], [0.2, 0.3, 0.5]])
 @pytest.mark.parametrize(
     ("fn", "x", "severity", "says"),
     [
-        (softmax, 10 * randn(4, 8, dtype=torch.float16), "error", "wider dtype"),
+        (softmax, 10 * data(4, 8, dtype=torch.float16), "error", "wider dtype"),
         (lambda p: (p * p.log()).sum(1), WITH_A_ZERO, "warning", "all around"),
-        (hidden_first_row, randn(4, 4), "warning", "any values"),
+        (hidden_first_row, data(4, 4), "warning", "any values"),
         (
             lambda x: (
                 (300 * x).to(E4M3).view(torch.uint8).bitwise_or(127 * (x > 1).byte()).view(E4M3)
             ),
-            randn(32),
+            data(32),
             "warning",
             "clamp",
         ),
@@ -55,10 +50,10 @@ def test_on_the_example(fn, x, severity, says):
     [
         (lambda x: 1 / x - 1 / x**2, WITH_A_ZERO),
         (lambda x: x.log() + 1, WITH_A_ZERO),
-        (lambda x: x.sqrt() + 1, randn(16)),
-        (lambda x: x.acosh() + 1, randn(16).tanh()),
-        (lambda x: x.exp() + 1, 20 * randn(16, dtype=torch.float16)),
-        (lambda x: x.masked_fill(x < 0, -torch.inf), randn(16)),
+        (lambda x: x.sqrt() + 1, data(16)),
+        (lambda x: x.acosh() + 1, data(16).tanh()),
+        (lambda x: x.exp() + 1, 20 * data(16, dtype=torch.float16)),
+        (lambda x: x.masked_fill(x < 0, -torch.inf), data(16)),
         (lambda x: x + 1, torch.tensor([torch.nan, 1.0])),
     ],
     ids=["pole", "log of zero", "root", "acosh", "true overflow", "mask", "given"],
@@ -82,23 +77,23 @@ def test_on_other_sizes():
 
         return pool
 
-    (finding,) = check(windowed(0), randn(3, 12), vary=["sizes"]).findings
+    (finding,) = check(windowed(0), data(3, 12), vary=["sizes"]).findings
     assert finding.code == "nonfinite-result" and "varied from" in str(finding)
-    assert not check(windowed(1), randn(3, 12), vary=["sizes"]).findings
+    assert not check(windowed(1), data(3, 12), vary=["sizes"]).findings
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_variance_of_one_value_and_a_long_product():
     assert not check(
-        lambda x: (x.var(1) + 1, (1 + x.abs()).prod(1)), randn(3, 6), vary=["sizes"]
+        lambda x: (x.var(1) + 1, (1 + x.abs()).prod(1)), data(3, 6), vary=["sizes"]
     ).findings
 
 
 def test_the_reference_check_alone_still_reports_a_breakdown():
-    report = check(softmax, randn(4, 8), only=["reference"], vary=["values"])
+    report = check(softmax, data(4, 8), only=["reference"], vary=["values"])
     assert [finding.code for finding in report.findings] == ["numeric-breakdown"]
     assert [result.check for result in report.results] == ["reference"]
     quiet = check(
-        softmax, randn(4, 8), only=["reference", "stability"], ignore=["reference"], vary=["values"]
+        softmax, data(4, 8), only=["reference", "stability"], ignore=["reference"], vary=["values"]
     )
     assert not quiet.findings

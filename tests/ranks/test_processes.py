@@ -1,6 +1,7 @@
 """Ranks that raise, die or hang, and what is left afterwards."""
 
 import ctypes
+import gc
 import os
 import signal
 import time
@@ -70,6 +71,7 @@ def test_no_process_or_descriptor_is_left(interrupted):
             time.sleep(600)
         return torch.full((len(x),), os.getpid())
 
+    gc.collect()  # Or it could close what an earlier test has left open.
     parent, before = os.getpid(), len(list(Path("/proc/self/fd").iterdir()))
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

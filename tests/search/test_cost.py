@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opvet
-from tests.support.planted import randn
+from tests.support.planted import planted, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LARGE = (520, 512)
@@ -18,17 +18,7 @@ def check(fn, args, **options):
 
 def with_gradient(x, change):
     """The identity, with `change` applied to its gradient."""
-
-    class Identity(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return change(grad.clone())
-
-    return Identity.apply(x)
+    return planted(lambda y: y, change)(x)
 
 
 def was_shrunk(report):

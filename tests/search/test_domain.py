@@ -6,7 +6,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from opvet._vary import size_targets
-from tests.support.planted import randn
+from tests.support.planted import data
 from tests.support.reports import check
 from tests.support.trials import by_name, trial_of, variations_of
 
@@ -34,10 +34,6 @@ def trial_case(trial, variation):
 
 def drawn(seed):
     return {"generator": torch.Generator().manual_seed(seed)}
-
-
-def data(*shape, seed=0):
-    return randn(*shape, seed=seed, grad=False)
 
 
 def sizes(found, name, dim=0):

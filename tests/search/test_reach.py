@@ -7,11 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import opvet
-from tests.support.planted import randn
-
-
-def data(*shape, seed=0):
-    return randn(*shape, seed=seed, grad=False)
+from tests.support.planted import data, randn
 
 
 def doubling(is_wrong, *args, **options):

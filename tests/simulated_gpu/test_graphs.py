@@ -1,5 +1,7 @@
 """Capture and replay."""
 
+import gc
+
 import pytest
 import torch
 
@@ -154,6 +156,7 @@ def test_a_graphs_temporaries_are_kept_from_other_work(graph):
         address = (x + 1).data_ptr()
     with torch.cuda.stream(stream):
         assert torch.empty_like(x).data_ptr() != address
+    gc.collect()
     torch.cuda.empty_cache()
     with_graph = torch.cuda.memory_reserved()
     graph.reset()

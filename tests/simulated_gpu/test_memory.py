@@ -1,6 +1,7 @@
 """The caching allocator."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -15,6 +16,7 @@ pytestmark = needs_simulator
 @pytest.fixture
 def stream():
     """Makes a stream current that has no cached block."""
+    gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     with torch.cuda.stream(stream := torch.cuda.Stream(priority=-1)):

@@ -7,22 +7,20 @@ import pytest
 import torch
 from torch import nn
 
-import opvet
 from opvet import _torch_private
 from opvet._checks.streams.capture import Capture
 from opvet._core.executor import Raised
 from tests.faults.kit import kernel
 from tests.streams.pairs import PAIRS, data, forked, ints, randn
+from tests.support import reports
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def check(fn, *args, only=("streams",), **options):
-    options = {"vary": False, "raise_exception": False} | options
-    return opvet.check(fn, args, only=only, **options)
+check = functools.partial(reports.check, only=["streams"])
 
 
-def codes(report):
+def code_names(report):
     return [finding.code for finding in report.findings]
 
 
@@ -57,13 +55,13 @@ def test_one_gpu_is_enough_for_all_but_the_device(gpu, monkeypatch):
         racy = PAIRS["side_stream_that_is_not_joined"].twin(True).check(only=["streams"])
     assert report.ok and report.results[-1].status == "passed"
     assert parts(report) == ["another current device: there is no second GPU of this kind"]
-    assert codes(racy) == ["unjoined-stream"]
+    assert code_names(racy) == ["unjoined-stream"]
 
 
 def test_inputs_on_a_device_that_is_not_current(two_gpus, gpu):
     x = torch.randn(4, 8).to(torch.device("cuda", 1 - gpu.index % 2))
     assert check(torch.sin, x).results[-1].status == "passed"
-    assert codes(check(lambda x: x.sin().to("cuda"), x)) == ["missing-device-guard"]
+    assert code_names(check(lambda x: x.sin().to("cuda"), x)) == ["missing-device-guard"]
 
 
 def test_a_default_device_follows_the_inputs(two_gpus):
@@ -71,7 +69,7 @@ def test_a_default_device_follows_the_inputs(two_gpus):
     with torch.device("cuda"):
         assert check(lambda x: x + torch.arange(8), x).results[-1].status == "passed"
         explicit = check(lambda x: x + torch.arange(8, device="cuda"), x)
-    assert codes(explicit) == ["missing-device-guard"]
+    assert code_names(explicit) == ["missing-device-guard"]
 
 
 def refuses_by_itself(x):
@@ -124,8 +122,8 @@ def test_forward_is_captured_alone_if_backward_refuses(gpu):
     assert parts(sound)[0].startswith("backward in a CUDA graph: it refuses capture")
     longest = functools.cache(lambda lengths, version: int(lengths.max()))
     frozen = kernel(lambda x, n: x * longest(n, n._version), backward)
-    assert codes(check(frozen, randn(4, 8), ints(3, 5))) == ["graph-mismatch"]
-    assert not codes(check(frozen, randn(4, 8), ints(3, 5), fixed=["n"]))
+    assert code_names(check(frozen, randn(4, 8), ints(3, 5))) == ["graph-mismatch"]
+    assert not code_names(check(frozen, randn(4, 8), ints(3, 5), fixed=["n"]))
 
 
 def test_a_release_that_leaves_a_failed_capture_open_is_cleaned_up(gpu, monkeypatch):
@@ -251,17 +249,17 @@ def cached_by_identity():
     ],
 )
 def test_another_checks_fault_is_not_reported_twice(any_timing, make, other, code):
-    assert codes(check(make(), data(4, 8), only=["streams", other])) == [code]
+    assert code_names(check(make(), data(4, 8), only=["streams", other])) == [code]
 
 
 def test_a_counter_outside_the_module_is_frozen_too(gpu):
-    assert codes(check(counting(), data(4, 8))) == ["frozen-host-state"]
+    assert code_names(check(counting(), data(4, 8))) == ["frozen-host-state"]
 
 
 def test_a_fault_of_graphs_hides_no_other(gpu):
     call = PAIRS["longest_length_from_the_warm_up"].twin(True)
     report = check(call.fn, *call.args, only=["streams", "reference"], reference=lambda x, n: x)
-    assert codes(report) == ["graph-mismatch", "reference-mismatch"]
+    assert code_names(report) == ["graph-mismatch", "reference-mismatch"]
 
 
 def test_a_right_answer_in_a_recycled_block_hides_no_race(any_timing):
@@ -272,4 +270,4 @@ def test_a_right_answer_in_a_recycled_block_hides_no_race(any_timing):
     x = data(4, 8)
     for _ in range(64):  # Leaves the right answer in a block of each stream of the pool.
         forward(x)
-    assert codes(check(forward, x)) == ["unjoined-stream"]
+    assert code_names(check(forward, x)) == ["unjoined-stream"]

@@ -24,6 +24,10 @@ def randn(*shape, dtype=torch.float32, seed=0, device="cpu", grad=True):
     return values.to(device, dtype).requires_grad_(grad)
 
 
+def data(*shape, **options):
+    return randn(*shape, grad=False, **options)
+
+
 def zeroing(index):
     def fault(gradient):
         gradient[index] = 0

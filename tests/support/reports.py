@@ -24,3 +24,7 @@ def row(report, name):
 def hint(report):
     (finding,) = report.findings
     return dict(finding.notes)["hint"]
+
+
+def passes(report):
+    return not report.findings and report.results[-1].status == "passed"

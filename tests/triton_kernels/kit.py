@@ -1,10 +1,11 @@
 import contextlib
+import functools
 
 import pytest
 import torch
 
-import opvet
 from opvet._triton import session
+from tests.support import reports
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -27,10 +28,8 @@ def randn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def check(fn, *args, **options):
-    options = {"only": ["triton"], "vary": False, "raise_exception": False} | options
-    return opvet.check(fn, args, **options)
+check = functools.partial(reports.check, only=["triton"])
 
 
 def result_of(report):
-    return [result for result in report.results if result.check == "triton"][-1]
+    return reports.row(report, "triton")

@@ -49,18 +49,23 @@ def test_dimensions_that_match_by_chance_also_change_apart():
     assert any(m == n != k for m, k, _, n in shapes)
 
 
+def trusted_sizes(fn, *args):
+    found = [values for step, values in derive("sizes", fn, *args) if not step.doubt]
+    assert found
+    return found
+
+
 def test_a_trusted_size_keeps_what_an_unchecking_kernel_assumes():
-    for step, values in derive("sizes", lambda x, w, n: x * 1, randn(3, 8), randn(8), 8):
-        if not step.doubt:
-            assert values["x"].shape[1] == len(values["w"]) == values["n"]
+    for values in trusted_sizes(lambda x, w, n: x * 1, randn(3, 8), randn(8), 8):
+        assert values["x"].shape[1] == len(values["w"]) == values["n"]
 
 
 @settings(max_examples=15)
 @given(rows=st.integers(2, 12), count=st.integers(2, 6), seed=st.integers(0, 99))
 def test_indices_stay_valid_without_the_operators_help(rows, count, seed):
     index = torch.randint(rows, (count,), generator=torch.Generator().manual_seed(seed))
-    for step, values in derive("sizes", lambda table, index: table * 1, randn(rows, 13), index):
-        if not step.doubt and values["index"].numel():
+    for values in trusted_sizes(lambda table, index: table * 1, randn(rows, 13), index):
+        if values["index"].numel():
             assert 0 <= values["index"].min() <= values["index"].max() < len(values["table"])
 
 

@@ -113,6 +113,9 @@ def test_a_forked_child_leaves_the_board_alone(tmp_path):
     with running.shown_in(tmp_path / "running"), Session():
         scale(torch.ones(2))
         if (child := os.fork()) == 0:
-            exits()
-        os.waitpid(child, 0)
+            try:
+                exits()
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
         assert running.read(tmp_path / "running") == []

@@ -32,7 +32,7 @@ def bazel(shell, checkout):
         return shell(*command, cwd=workspace, OPVET_PYTHON=sys.executable)
 
     yield bazel
-    # bazel("shutdown")
+    bazel("shutdown")
 
 
 def statuses(output):
