@@ -58,6 +58,7 @@ NAMES = {
     "set_code_exec_strategy": "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
     "FrameAction": "torch._C:_dynamo.eval_frame._FrameAction",
     "FrameExecStrategy": "torch._C:_dynamo.eval_frame._FrameExecStrategy",
+    "compile_context": "torch._guards:CompileContext.try_get",
     "dynamo_config": "torch._dynamo.config:",
     "register_bytecode_hook": "torch._dynamo.convert_frame:register_bytecode_hook",
     "reset_code": "torch._C:_dynamo.eval_frame.reset_code",

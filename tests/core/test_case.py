@@ -1,11 +1,13 @@
 """Keys and cases are plain data, and variations compose."""
 
+import dataclasses
 import pickle
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import opvet
 from opvet._core.case import Case, Change
 from opvet._core.key import Key
 from opvet._hooks import tree
@@ -87,3 +89,16 @@ def test_variations_compose():
     assert [step.kind for step in case.steps] == list(wanted)
     assert (causal, x.shape, x.dtype, x.stride()) == (True, (5, 4), torch.bfloat16, (1, 5))
     assert x.requires_grad and not weight.requires_grad
+
+
+def test_a_dataclass_that_is_its_own_copy_is_left_whole():
+    @dataclasses.dataclass(frozen=True)
+    class Mode:
+        factor: int
+
+        def __copy__(self):
+            return self
+
+    mode = Mode(2)
+    report = opvet.check(lambda x, mode: x * mode.factor, (randn(3), mode), vary=False)
+    assert report.ok and mode == Mode(2)

@@ -17,12 +17,8 @@ def test_one_can_walk_from_a_gradient_to_the_seed():
     path = [graph.gradients[0]]
     while path[-1] is not graph.seeds[0]:
         path.append(path[-1].producer.inputs[0])
-    assert names(value.producer for value in path) == [
-        "tanh_backward",
-        "div",
-        "expand",
-        "ones_like",
-    ]
+    first, *between, last = names(value.producer for value in path)
+    assert (first, sorted(between), last) == ("tanh_backward", ["div", "expand"], "ones_like")
     assert path[-1].producer.inputs == graph.outputs
     assert (path[0].shape, path[0].dtype) == ((2, 3), torch.float32)
     assert graph.inputs[0].producer is None

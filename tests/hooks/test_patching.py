@@ -32,8 +32,8 @@ def test_methods_can_still_be_called_by_hand():
         assert torch.equal(Square.backward(stub, x)[0], x * 6)
         assert torch.equal(Cube.forward(x=x * 2), x * 8)
         assert list(inspect.signature(Cube.forward).parameters) == ["x", "write"]
-        node = Square.apply(activation()).grad_fn
-        assert Square.backward(node, grad=torch.ones(4))[0].tolist() == [2, 4, 6, 8]
+        result = Square.apply(activation())
+        assert Square.backward(result.grad_fn, grad=torch.ones(4))[0].tolist() == [2, 4, 6, 8]
 
 
 def test_a_backward_whose_forward_was_not_seen():

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from opvet._hooks.attributes import is_method
 from opvet._hooks.tree import SCALARS, Attribute, Item, Path
 
 # Bounds the search from a function whose globals lead into a whole application. A tensor that it
@@ -100,6 +101,8 @@ class Holders:
         elif isinstance(value, types.MethodType | staticmethod | classmethod):
             yield _Part(path, value.__func__, Reach.CAPTURED)
             yield _Part(path, getattr(value, "__self__", None), Reach.CAPTURED)
+        elif is_method(value):
+            yield _Part(path, value.__self__, Reach.CAPTURED)
         elif isinstance(value, torch.library.CustomOpDef):
             yield from (_Part(path, v, Reach.CAPTURED) for v in vars(value).values() if callable(v))
         elif isinstance(value, type):

@@ -1,6 +1,7 @@
-"""Replaces attributes for a while."""
+"""Replaces attributes for a while, and tells which are bound methods."""
 
 import contextlib
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,3 +22,9 @@ def replaced(owner: Any, /, **attributes: Any) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, value)
+
+
+def is_method(value: Any) -> bool:
+    """Also a class's native method, as `Function.apply` is in torch 2.16."""
+    is_native = type(value) is types.BuiltinMethodType and isinstance(value.__self__, type)
+    return is_native or isinstance(value, types.MethodType)

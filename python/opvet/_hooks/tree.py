@@ -70,7 +70,8 @@ def flatten(value: Any, path: Path = ()) -> Flattened:
     if not container.is_leaf():
         parts = [flatten(item, (*path, *map(_step, entries))) for entries, item in items]
         return _joined(parts, container)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    # A class or a singleton is its own copy, and must not be emptied.
+    if dataclasses.is_dataclass(value) and copy.copy(value) is not value:
         fields = tuple(f.name for f in dataclasses.fields(value) if hasattr(value, f.name))
         parts = [flatten(getattr(value, name), (*path, Attribute(name))) for name in fields]
         return _joined(parts, _with_fields(value, dict.fromkeys(fields)), fields)

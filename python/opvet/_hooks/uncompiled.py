@@ -12,6 +12,8 @@ import torch
 from opvet import _torch_private
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+# Before 2.13, is_compiling is true only in the code that Dynamo traces, and not in Dynamo itself.
+_ONLY_WHEN_TRACED = torch.__version__ < "2.13"
 
 
 def dynamo_is_looking() -> bool:
@@ -21,6 +23,8 @@ def dynamo_is_looking() -> bool:
     all of __torch_function__ off, which is the only sign that they give.
     """
     guarding = _torch_private.torch_function_all_disabled() and "torch._dynamo" in sys.modules
+    if _ONLY_WHEN_TRACED and _torch_private.compile_context():
+        return True
     return guarding or torch.compiler.is_compiling()
 
 

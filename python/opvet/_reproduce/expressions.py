@@ -18,6 +18,7 @@ from torch.library import CustomOpDef
 
 from opvet import _torch_private
 from opvet._core.holders import own_tensors
+from opvet._hooks.attributes import is_method
 from opvet._reproduce.imports import Imports
 
 # An object that has a `Source` under this attribute is written so.
@@ -158,7 +159,7 @@ class Function:
             return None
         if imported := self._imports.name_of(value):
             return imported
-        if isinstance(value, types.MethodType):
+        if is_method(value):
             # As in `attention = make_function().apply`.
             is_local = isinstance(value.__self__, type) and not self._imports.name_of(
                 value.__self__

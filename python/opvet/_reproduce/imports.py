@@ -13,6 +13,7 @@ import torch
 from torch.library import CustomOpDef, Library
 
 from opvet import _torch_private
+from opvet._hooks.attributes import is_method
 from opvet._model.reproducer import saved_path
 
 _PROGRAMS = ("__main__", "__mp_main__")
@@ -153,7 +154,7 @@ def _holds(module: str, path: str, value: Any) -> bool:
 
 def _is_same(a: Any, b: Any) -> bool:
     """Each look-up of a method gives a new object."""
-    return a is b or (type(a) is type(b) is types.MethodType and a == b)
+    return a is b or (type(a) is type(b) and is_method(a) and a == b)
 
 
 def _users_modules() -> Iterator[tuple[str, dict[str, Any]]]:

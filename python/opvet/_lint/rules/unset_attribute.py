@@ -15,6 +15,7 @@ BUILT_IN = frozenset(
         "apply_boxed",
         "apply_jvp",
         "dirty_tensors",
+        "input_grad_buffers",
         "mark_dirty",
         "mark_non_differentiable",
         "mark_shared_storage",
