@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import opvet
+from opvet._gradcheck import joint
 from tests.support.planted import planted, randn
+from tests.support.trials import trial_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LARGE = (520, 512)
@@ -230,3 +232,13 @@ def test_a_huge_size_is_left_out_if_too_many_tensors_would_have_it(count, is_tri
     report = check(lambda named: negated(named.values()), args, only=["stability"], vary=["sizes"])
     assert any("[69633]" in attempt.description for attempt in report.variations) == is_tried
     assert any("past 2^15" in attempt.description for attempt in report.variations) != is_tried
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "clean"), (1.5, "suspicious")])
+def test_hundreds_of_results_that_do_not_move_hide_no_input(factor, status):
+    def tanh_of_each(first, *others):
+        return [with_gradient(first, lambda g: g * factor).tanh(), *map(torch.tanh, others)]
+
+    with trial_of(tanh_of_each, *(randn(4, 8, seed=seed) for seed in range(400))) as trial:
+        group = list(trial.case.differentiable)[:14]
+        assert joint._screened(trial, group, gross=False).status == status

@@ -37,6 +37,8 @@ _FINE_STAIRCASE = -4
 _SCREEN_MISSES = 0.01
 # Up to this many elements in all results, a screen takes two random probes.
 _FEW_RESULTS = 8
+# A screen probes apart the results that do not move, if there are more results than this.
+_MANY_RESULTS = 12
 # A screen goes on until it would see a gradient that is too large or too small by this share.
 _SCREEN_SCALE = 0.03
 # The same for a screen of gross faults, and the noise over signal at which one probe is enough.
@@ -98,6 +100,13 @@ def survey(prober: Prober, shapes: Mapping[Key, tuple[int, ...]]) -> Verdict:
 def screen(prober: Prober, shapes: Mapping[Key, tuple[int, ...]], gross: bool = False) -> Screening:
     """A few probes, to decide whether a survey is called for. Fewer suffice for `gross` faults."""
     results = tuple(shapes)
+    if len(results) > _MANY_RESULTS:
+        if not prober.moved and prober.sampler.movable:
+            prober.probe(Family("random", results), prober.longest_for_rounding)
+        results, still = _by_dependence(prober, results)
+        leak = still and prober.probe(Family("random", still), prober.usual_log2_step)
+        if leak and leak.hit:
+            return Screening("suspicious")
     ends = {name: edges[0] for name in results if (edges := region.edges(shapes[name], 1))}
     # In 16 bits the steps are rounded at random, and none of their length can be spared.
     dense = Family("random", results, uneven=prober.coarsest.itemsize >= 4)
@@ -138,6 +147,16 @@ def screen(prober: Prober, shapes: Mapping[Key, tuple[int, ...]], gross: bool = 
     return Screening("clean", scale if scale <= WORST_USEFUL else None)
 
 
+def _by_dependence(
+    prober: Prober, names: tuple[Key, ...]
+) -> tuple[tuple[Key, ...], tuple[Key, ...]]:
+    """The results that have moved with the input, and those whose rounding would only blur them."""
+    if not prober.moved:
+        return names, ()
+    moving = tuple(name for name in names if name in prober.moved)
+    return moving, tuple(name for name in names if name not in prober.moved)
+
+
 class _Survey:
     def __init__(self, prober: Prober, shapes: Mapping[Key, tuple[int, ...]]) -> None:
         self.prober, self.shapes = prober, shapes
@@ -151,7 +170,10 @@ class _Survey:
         self.is_large = min(math.prod(prober.shape), sum(map(math.prod, shapes.values()))) >= _LARGE
 
     def run(self) -> Verdict:
-        names, still = self._by_dependence()
+        names, still = tuple(self.shapes), tuple[Key, ...]()
+        if len(names) > _MOST_GROUPS:
+            self._take(Family("random", names), self.prober.longest_for_rounding)
+            names, still = _by_dependence(self.prober, names)
         groups = [names[i::_MOST_GROUPS] for i in range(min(len(names), _MOST_GROUPS))]
         tries = 2 if self.is_large else 5 - len(groups)
         groups += [still] if still else []
@@ -172,15 +194,6 @@ class _Survey:
             )
         total = dataclasses.replace(total, stepped=self.trusted.start > self.allowed.start)
         return Undecided(self.doubt) if self.doubt else undecided or total
-
-    def _by_dependence(self) -> tuple[tuple[Key, ...], tuple[Key, ...]]:
-        """The results that move with the input, and those whose rounding would only blur them."""
-        names = tuple(self.shapes)
-        if len(names) <= _MOST_GROUPS:
-            return names, ()
-        self._take(Family("random", names), self.prober.longest_for_rounding)
-        moving = tuple(name for name in names if name in self.prober.moved) or names
-        return moving, tuple(name for name in names if name not in moving)
 
     def _dense(
         self, results: tuple[Key, ...], start: int, tries: int
